@@ -1,0 +1,130 @@
+"""The command line of `scripts/bench`."""
+
+import json
+import shlex
+import subprocess
+import sys
+from fnmatch import fnmatch
+from pathlib import Path
+
+import click
+from rich import box
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.table import Table
+
+from benchmarks import launch, page, runner, targets
+from benchmarks.workloads import CELLS, QUICK, WORKLOADS, Cell
+from mcpwire._bench import process
+from mcpwire._bench.results import Report, table
+
+PACKAGES = "mcpwire mcp fastmcp uvicorn uvloop httptools websockets granian orjson pydantic"
+SAVED = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@click.command(epilog="Workloads: " + ", ".join(each.name for each in WORKLOADS))
+@click.option("--full", is_flag=True, help="Every workload.")
+@click.option("--targets", "speed", is_flag=True, help="Only what the speed targets compare.")
+@click.option("--scale", is_flag=True, help="Only what the scaling targets compare.")
+@click.option("-w", "--workload", multiple=True, help="A name or a pattern, such as 'push-*'.")
+@click.option("-t", "--transport", multiple=True, type=click.Choice(list(launch.TRANSPORTS)))
+@click.option("-s", "--server", multiple=True, type=click.Choice(list(launch.SERVERS)))
+@click.option("--repeats", type=click.IntRange(1), help="In place of each workload's own 3 to 5.")
+@click.option("--seconds", default=0.3, type=click.FloatRange(0.01, 60), show_default=True)
+@click.option("--out", default="results", type=click.Path(path_type=Path), show_default=True)
+@click.option("--show", type=SAVED, help="Print saved results; measure nothing.")
+@click.option("--publish", type=SAVED, help="Put saved results into the docs; measure nothing.")
+def main(
+    full: bool,
+    speed: bool,
+    scale: bool,
+    workload: tuple[str, ...],
+    transport: tuple[str, ...],
+    server: tuple[str, ...],
+    repeats: int | None,
+    seconds: float,
+    out: Path,
+    show: Path | None,
+    publish: Path | None,
+) -> None:
+    """Measure mcpwire beside its peers. With no options, a selection of about two minutes.
+
+    The exit status is 1 if a measurement failed or, with --targets or --scale, one was missed.
+    """
+    console = Console(width=None if sys.stdout.isatty() else 130)
+    if show:
+        display(console, Report.loads(show.read_text()))
+        return
+    if publish:
+        report = Report.loads(publish.read_text())
+        page.publish(report, launch.ROOT)
+        draw(report, launch.ROOT / "docs/img")
+        return
+
+    patterns = workload or (("*",) if full or speed or scale else QUICK)
+    goals = targets.SPEED * speed + targets.SCALE * scale
+    cells = [
+        cell
+        for cell in CELLS
+        if any(fnmatch(cell.workload.name, pattern) for pattern in patterns)
+        and cell.transport in (transport or launch.TRANSPORTS)
+        and cell.server in (server or launch.SERVERS)
+        and (not goals or any(cell.key in goal.keys for goal in goals))
+    ]
+    for lack in {launch.missing(cell.server, cell.workload.setup) for cell in cells} - {""}:
+        console.print(f"Leaving out what needs {lack}.")
+    cells = [cell for cell in cells if not launch.missing(cell.server, cell.workload.setup)]
+    if not cells:
+        raise click.UsageError("Nothing matches that selection.")
+
+    report = measure(cells, repeats, seconds)
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "results.json").write_text(report.dumps())
+    display(console, report)
+    console.print("Wrote", out / "results.json", *draw(report, out))
+    missed = any(row[-1] == "missed" for row in targets.rows(goals, report))
+    sys.exit(missed or any(result.error for result in report.results))
+
+
+def measure(cells: list[Cell], repeats: int | None, seconds: float) -> Report:
+    report = Report.begin(shlex.join(["scripts/bench", *sys.argv[1:]]), PACKAGES.split())
+    if any(cell.server == "typescript" for cell in cells):
+        report.versions |= node_versions()
+    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
+    # Drawn only between turns: a refresh thread would take time from the generator.
+    with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as progress:
+        bar = progress.add_task("", total=len(runner.turns(cells, repeats)))
+
+        def on_turn(cell: Cell) -> None:
+            progress.update(bar, description=f"{' '.join(cell.key):42}", advance=1, refresh=True)
+
+        report.results = process.run(runner.run(cells, repeats, seconds, on_turn))
+    return report
+
+
+def node_versions() -> dict[str, str]:
+    node = subprocess.check_output([str(launch.NODE), "--version"], text=True)
+    versions = {"node": node.strip().removeprefix("v")}
+    for package in ("@modelcontextprotocol/server", "@modelcontextprotocol/sdk"):
+        manifest = launch.NODE_MODULES / package / "package.json"
+        versions[package] = json.loads(manifest.read_text())["version"]
+    return versions
+
+
+def draw(report: Report, directory: Path) -> list[Path]:
+    from benchmarks import charts  # only now, since matplotlib would weigh on the generator
+
+    return charts.draw(report, directory)
+
+
+def display(console: Console, report: Report) -> None:
+    console.print(table(report.results))
+    if rows := targets.rows(targets.SPEED + targets.SCALE, report):
+        verdicts = Table(*targets.HEADER, box=box.SIMPLE_HEAD)
+        for row in rows:
+            verdicts.add_row(*row, style="red" if row[-1] == "missed" else None)
+        console.print(verdicts)
+
+
+if __name__ == "__main__":
+    main(prog_name="scripts/bench")

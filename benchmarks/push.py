@@ -1,0 +1,198 @@
+"""Measurements with subscribers. They count notices that arrived, never those published."""
+
+import asyncio
+import socket
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+
+from benchmarks.calls import WARM_UP, Measure, echo, repeat
+from benchmarks.launch import Running, peak_mib
+from mcpwire._bench.caller import REPLY_SECONDS, Caller, Message
+from mcpwire._bench.http import Connection, HttpLink, SseLink
+from mcpwire._bench.link import BenchError
+from mcpwire._bench.meter import Sample, measuring
+from mcpwire._bench.websocket import WebSocketLink
+from mcpwire._protocol.revisions import SUBSCRIPTION_KEY
+
+URI = "bench://document"
+OPENING_AT_ONCE = 64
+
+
+async def subscribe(caller: Caller, uris: list[str], on_update: Callable[[str], None]) -> None:
+    """Subscribe as the caller's era does, and return once the server has agreed."""
+    id = None
+    opening: asyncio.Queue[Message] = asyncio.Queue()
+
+    def on_notice(notice: Message) -> None:
+        params = notice["params"]
+        if params.get("_meta", {}).get(SUBSCRIPTION_KEY) != id:
+            caller.fail(f"A notice for another subscription: {notice}")
+        elif notice["method"] == "notifications/resources/updated":
+            on_update(params["uri"])
+        else:
+            opening.put_nowait(notice)
+
+    caller.on_notice = on_notice
+    if caller.stateless:
+        params = {"notifications": {"resourceSubscriptions": uris}}
+        id = caller.start(caller.template("subscriptions/listen", params), opening.put_nowait)
+        first = await asyncio.wait_for(opening.get(), REPLY_SECONDS)
+        if first.get("method") != "notifications/subscriptions/acknowledged":
+            raise BenchError(f"The subscription was refused: {first}")
+        return
+    for uri in uris:
+        await caller.request("resources/subscribe", {"uri": uri})
+    if isinstance(caller.link, HttpLink):
+        if isinstance(caller.link, SseLink):
+            await caller.link.settle()
+        else:
+            await caller.link.listen()
+        caller.link.trim()  # one socket for each subscriber
+
+
+@asynccontextmanager
+async def crowd(
+    running: Running, count: int, prepare: Callable[[int, Caller], Awaitable[None]]
+) -> AsyncIterator[None]:
+    """Holds `count` clients, each with a connection of its own."""
+    if running.pipe:
+        await prepare(0, running.pipe)
+        yield
+        return
+    callers = [running.caller() for _ in range(count)]
+
+    async def join(index: int) -> None:
+        await prepare(index, await callers[index].open())
+
+    try:
+        for first in range(0, count, OPENING_AT_ONCE):
+            await asyncio.gather(*map(join, range(first, min(count, first + OPENING_AT_ONCE))))
+        yield
+        if failure := next((caller.failure for caller in callers if caller.failure), ""):
+            raise BenchError(failure)
+    finally:
+        for caller in callers:
+            caller.link.abort()
+
+
+class Rounds:
+    """One update at a time, so that nothing merges and every notice has to arrive."""
+
+    def __init__(self, count: int) -> None:
+        self.latencies: list[float] = []
+        self._heard = [0] * count
+        self._round = self._waiting = 0
+        self._began = 0.0
+        self._complete = asyncio.Event()
+
+    async def join(self, index: int, caller: Caller) -> None:
+        await subscribe(caller, [URI], partial(self._on_update, index, caller))
+
+    def _on_update(self, index: int, caller: Caller, uri: str) -> None:
+        self.latencies.append(time.perf_counter() - self._began)
+        self._heard[index] += 1
+        if uri != URI or self._heard[index] != self._round:
+            caller.fail(f"An unexpected notice for {uri}.")
+        self._waiting -= 1
+        if not self._waiting:
+            self._complete.set()
+
+    async def run(self, publisher: Caller, seconds: float, at_least: int) -> None:
+        end, last = time.perf_counter() + seconds, self._round + at_least
+        while time.perf_counter() < end or self._round < last:
+            self._round, self._waiting = self._round + 1, len(self._heard)
+            self._complete.clear()
+            self._began = time.perf_counter()
+            await publisher.request("tools/call", {"name": "publish", "arguments": {"uri": URI}})
+            try:
+                async with asyncio.timeout(REPLY_SECONDS):
+                    await self._complete.wait()
+            except TimeoutError:
+                raise BenchError(f"{self._waiting} subscribers missed an update.") from None
+
+
+def fan_out(count: int) -> Measure:
+    """An operation is one delivery. Memory per subscriber means something in a fresh process."""
+
+    async def measure(running: Running, seconds: float) -> Sample:
+        rounds = Rounds(count)
+        before = running.meter.resident_mib()
+        async with crowd(running, count, rounds.join), running.publisher.connect() as publisher:
+            # V8 needs some ten thousand deliveries to reach its speed.
+            warm_up = 2 if running.server == "typescript" else WARM_UP
+            await rounds.run(publisher, seconds * warm_up, at_least=1)
+            rounds.latencies.clear()
+            with measuring(running.meter, rounds.latencies) as sample:
+                await rounds.run(publisher, seconds, at_least=3)
+        if count >= 1000:
+            sample["subscriber_kib"] = (sample["resident_mib"] - before) * 1024 / count
+        return sample
+
+    return measure
+
+
+def among(count: int, *, subscribed: bool) -> Measure:
+    """The usual echo, while many other clients sit idle."""
+
+    async def prepare(index: int, caller: Caller) -> None:
+        if subscribed:
+            await subscribe(caller, [URI], lambda uri: None)
+        elif isinstance(caller.link, HttpLink):
+            caller.link.trim()
+
+    async def measure(running: Running, seconds: float) -> Sample:
+        async with crowd(running, count, prepare):
+            return await repeat(echo(), 32)(running, seconds)
+
+    return measure
+
+
+def stalled(updates: int, uri_count: int) -> Measure:
+    """One subscriber stops reading. Another must still hear the last change of every URI."""
+    uris = [f"bench://item/{index}" for index in range(uri_count)]
+
+    async def measure(running: Running, seconds: float) -> Sample:
+        heard = dict.fromkeys(uris, 0.0)
+        delivered = 0
+
+        def on_update(uri: str) -> None:
+            nonlocal delivered
+            delivered += 1
+            heard[uri] = time.monotonic()  # the same clock in every process
+
+        stuck = await running.caller().open()
+        try:
+            await subscribe(stuck, uris, lambda uri: None)
+            stop_reading(stuck)
+            async with running.connect() as healthy, running.connect() as publisher:
+                await subscribe(healthy, uris, on_update)
+                before, begin = running.meter.resident_mib(), time.monotonic()
+                # In parts, so that no one call comes near the reply deadline.
+                arguments = {"uris": uris, "sweeps": updates // uri_count // 10}
+                for _ in range(10):
+                    call = {"name": "burst", "arguments": arguments}
+                    result = await publisher.request("tools/call", call)
+                last_change = float(result["content"][0]["text"])
+                while behind := sum(when < last_change for when in heard.values()):
+                    if time.monotonic() > last_change + REPLY_SECONDS:
+                        raise BenchError(f"The last change of {behind} URIs was never heard.")
+                    await asyncio.sleep(0.01)
+                return {
+                    "operations": delivered,
+                    "per_second": delivered / (max(heard.values()) - begin),
+                    "growth_mib": peak_mib(running) - before,
+                }
+        finally:
+            stuck.link.abort()
+
+    return measure
+
+
+def stop_reading(caller: Caller) -> None:
+    holder = caller.link.stream if isinstance(caller.link, HttpLink) else caller.link
+    assert isinstance(holder, WebSocketLink | Connection)
+    holder.transport.pause_reading()
+    # Or the kernel would soak up megabytes on the stalled reader's behalf.
+    holder.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)

@@ -1,0 +1,122 @@
+"""The table of what is measured, on which transports and servers."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from benchmarks import calls, clients, push, servers
+from benchmarks.calls import Measure, echo, repeat
+from benchmarks.launch import Setup, speaks
+
+NETWORK = ("websocket", "http", "http-session", "sse")
+EVERYWHERE = ("stdio", *NETWORK)
+OURS = ("mcpwire",)
+FRAMEWORKS = ("mcpwire", "sdk", "fastmcp", "typescript")
+WITH_FLOOR = (*FRAMEWORKS, "floor")
+# No peer's high-level server answers `resources/subscribe`, so they push on stateless HTTP only.
+LISTENERS = {"http": WITH_FLOOR, "websocket": ("mcpwire", "floor")}
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    measure: Measure
+    servers: tuple[str, ...] = WITH_FLOOR
+    transports: tuple[str, ...] = EVERYWHERE
+    setup: Setup = field(default_factory=Setup)
+    instead: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """Other servers, on some transports."""
+    late: bool = False
+    """Runs after the rest, whose memory figures it would otherwise raise."""
+    fresh: bool = False
+    """Needs a new process for each repeat."""
+    repeats: int = 3
+
+
+class Cell(NamedTuple):
+    workload: Workload
+    transport: str
+    server: str
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.workload.name, self.transport, self.server
+
+
+def _push(count: int, transports: tuple[str, ...], *, redis: bool = False) -> Workload:
+    instead = {} if redis else dict(LISTENERS)
+    if count > 1024 and not redis:  # where the two Python peers start to refuse listeners
+        instead["http"] = ("mcpwire", "typescript", "floor")
+    return Workload(
+        f"{'redis' if redis else 'push'}-{count}",
+        push.fan_out(count),
+        OURS,
+        transports,
+        Setup(redis=redis),
+        instead,
+        late=True,
+        fresh=count >= 1000,
+    )
+
+
+_SCALE = ("websocket", "http")
+_MANY_TOOLS = Setup(tools=1000)
+_STEPS = echo(tool="steps", progress=servers.STEPS)
+
+WORKLOADS = [
+    Workload("echo-1", repeat(echo(), 1)),
+    Workload(
+        "echo-32",
+        repeat(echo(), 32),
+        (*WITH_FLOOR, "granian"),
+        (*EVERYWHERE, "stdio-stateless"),
+        repeats=5,
+    ),
+    Workload("echo-256", repeat(echo(), 256), late=True),
+    Workload("rate-200", calls.paced(200)),
+    Workload("rate-2000", calls.paced(2000), ("mcpwire", "floor")),
+    Workload("sync", repeat(echo(tool="echo_sync"), 32), FRAMEWORKS),
+    Workload("payload-10k", repeat(echo(10 << 10), 32)),
+    Workload("payload-1m", repeat(echo(1 << 20), 1), late=True),
+    Workload("progress", repeat(_STEPS, 32), FRAMEWORKS, setup=Setup(stream=True)),
+    Workload("list-10", repeat(calls.list_tools(10), 32), FRAMEWORKS),
+    Workload("list-1000", repeat(calls.list_tools(1000), 1), FRAMEWORKS, setup=_MANY_TOOLS),
+    Workload("read", repeat(calls.read(), 32), FRAMEWORKS),
+    Workload("connect", calls.connect, transports=NETWORK, late=True),
+    Workload("cold-start", calls.cold_start, transports=("stdio",)),
+    _push(1, EVERYWHERE),
+    _push(100, NETWORK),
+    _push(1000, NETWORK),
+    _push(10_000, _SCALE),
+    *(_push(count, _SCALE, redis=True) for count in (1, 100, 1000, 10_000)),
+    Workload(
+        "stalled",
+        push.stalled(1_000_000, 100),
+        OURS,
+        NETWORK,
+        Setup(probes=True),
+        fresh=True,
+        repeats=1,
+    ),
+    *(Workload(f"size-{mib}m", calls.large(mib), OURS, fresh=True) for mib in (1, 10)),
+    Workload("among-tools", repeat(echo(), 32), OURS, setup=_MANY_TOOLS),
+    Workload(
+        "among-sessions",
+        push.among(5000, subscribed=False),
+        OURS,
+        ("websocket", "http-session"),
+        fresh=True,
+    ),
+    Workload("among-subscribers", push.among(5000, subscribed=True), OURS, _SCALE, fresh=True),
+    Workload("client-mcpwire", clients.calling("mcpwire", 32), OURS, ("stdio", *_SCALE, "sse")),
+    Workload("client-sdk", clients.calling("sdk", 32), OURS, ("stdio", "http", "sse")),
+]
+
+QUICK = ("echo-1", "echo-32", "payload-1m", "push-1000", "cold-start")
+
+CELLS = [
+    Cell(workload, transport, server)
+    for workload in WORKLOADS
+    for transport in workload.transports
+    for server in workload.instead.get(transport, workload.servers)
+    if speaks(server, transport)
+]

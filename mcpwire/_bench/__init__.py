@@ -1,0 +1,1 @@
+"""The load generator behind `mcpwire bench` and the project's own benchmarks."""

@@ -1,0 +1,76 @@
+"""Starts a server that listens on loopback, and ends it again."""
+
+import asyncio
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import IO, Any, TypeVar
+
+import psutil
+
+from mcpwire._bench.link import BenchError
+
+T = TypeVar("T")
+HOST = "127.0.0.1"
+START_SECONDS = 60
+
+
+def run(main: Coroutine[Any, Any, T]) -> T:
+    """Run the generator on the fastest loop, with every descriptor that it and its children get."""
+    if sys.platform == "win32":
+        return asyncio.run(main)
+    import resource
+
+    import uvloop
+
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = 65536 if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return uvloop.run(main)
+
+
+def free_port() -> int:
+    with socket.create_server((HOST, 0)) as sock:
+        return int(sock.getsockname()[1])
+
+
+def url_of(transport: str, port: int) -> str:
+    scheme = "ws" if transport == "websocket" else "http"
+    return f"{scheme}://{HOST}:{port}/mcp" + ("/sse" if transport == "sse" else "")
+
+
+def last_words(log: IO[bytes]) -> str:
+    log.seek(0)
+    return log.read()[-1000:].decode(errors="replace").strip()
+
+
+@asynccontextmanager
+async def listening(
+    command: Sequence[str], port: int, log: IO[bytes], env: Mapping[str, str] | None = None
+) -> AsyncIterator[int]:
+    """Yields the process id once the port accepts connections."""
+    process = psutil.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+    try:
+        for _ in range(START_SECONDS * 50):
+            if process.poll() is not None:
+                raise BenchError(f"The server ended while starting: {last_words(log)}")
+            with suppress(OSError), socket.create_connection((HOST, port), timeout=1):
+                break
+            await asyncio.sleep(0.02)
+        else:
+            raise BenchError(f"The server did not listen within {START_SECONDS} s.")
+        yield process.pid
+    finally:
+        family: list[psutil.Process] = [process]
+        with suppress(psutil.NoSuchProcess):
+            family += process.children(recursive=True)
+            process.terminate()
+        with suppress(psutil.TimeoutExpired):
+            process.wait(3)
+        for member in family:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+        process.wait()

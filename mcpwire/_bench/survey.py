@@ -1,0 +1,145 @@
+"""Measures anyone's server: one request, on each way in that the server has."""
+
+import sys
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from tempfile import TemporaryFile
+from typing import IO, NamedTuple
+from urllib.parse import urlsplit
+
+from mcpwire._bench import process
+from mcpwire._bench.caller import Caller, Message, network_link
+from mcpwire._bench.link import BenchError, Link
+from mcpwire._bench.load import Operation, closed_loop, fixed_rate
+from mcpwire._bench.meter import Meter, Sample
+from mcpwire._bench.results import Result
+from mcpwire._bench.stdio import StdioLink
+from mcpwire._protocol.headers import Mirrors, find_mirrors
+
+WARM_UP = 0.3  # of a repeat's time
+MAX_PAGES = 100
+
+
+class Way(NamedTuple):
+    """One transport and era to try."""
+
+    name: str
+    link: Callable[[], Link]
+    stateless: bool = False
+    pid: int | None = None
+    """The server's process, if it is ours and is not the link's own."""
+    log: IO[bytes] | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    tool: str | None
+    """None measures `tools/list`, since a tool that nobody named may have effects."""
+    arguments: Message
+    in_flight: int
+    rate: float | None
+    seconds: float
+    repeats: int
+
+    @property
+    def operation(self) -> Operation:
+        if self.tool is None:
+            return Operation("tools/list", {}, lambda result, _: type(result["tools"]) is list)
+        return Operation("tools/call", {"name": self.tool, "arguments": self.arguments}, _succeeded)
+
+    async def measure(self, caller: Caller, meter: Meter, seconds: float) -> Sample:
+        if self.rate:
+            return await fixed_rate(caller, self.operation, meter, rate=self.rate, seconds=seconds)
+        return await closed_loop(
+            caller, self.operation, meter, in_flight=self.in_flight, seconds=seconds
+        )
+
+
+def _succeeded(result: Message, id: int) -> bool:
+    return type(result.get("content")) is list and not result.get("isError")
+
+
+def ways_to_url(url: str, headers: Mapping[str, str]) -> list[Way]:
+    if url.startswith("ws"):
+        names = ["websocket"]
+    elif urlsplit(url).path.rstrip("/").endswith("/sse"):
+        names = ["sse"]
+    else:
+        names = ["http", "http-session"]
+    return [Way(name, partial(network_link, name, url, headers), name == "http") for name in names]
+
+
+@asynccontextmanager
+async def ways_to_command(
+    command: Sequence[str], env: Mapping[str, str] | None = None
+) -> AsyncIterator[list[Way]]:
+    with TemporaryFile("a+b") as log:
+        link = partial(StdioLink, command, env, log)
+        yield [Way("stdio", link, log=log), Way("stdio-stateless", link, True, log=log)]
+
+
+@asynccontextmanager
+async def ways_to_file(spec: str, headers: Mapping[str, str]) -> AsyncIterator[list[Way]]:
+    """Serves the file twice: on stdio, and on a loopback port for the rest."""
+    mcpwire = [sys.executable, "-c", "from mcpwire._cli.main import main; main()"]
+    port = process.free_port()
+    serve = [*mcpwire, "serve", spec, "--host", process.HOST, "--port", str(port)]
+    with TemporaryFile("a+b") as log:
+        async with process.listening(serve, port, log) as pid:
+            ways = [Way("stdio", partial(StdioLink, [*mcpwire, "run", spec], None, log), log=log)]
+            for transport in ("websocket", "http", "sse"):
+                found = ways_to_url(process.url_of(transport, port), headers)
+                ways += [way._replace(pid=pid) for way in found]
+            yield ways
+
+
+async def survey(ways: list[Way], plan: Plan, server: str) -> list[Result]:
+    """A result for each way. One that cannot be opened has an error and no samples."""
+    results = [Result(plan.tool or "tools/list", way.name, server) for way in ways]
+    opened: list[tuple[Result, Caller, Meter]] = []
+    async with AsyncExitStack() as stack:
+        for way, result in zip(ways, results, strict=True):
+            link = way.link()
+            try:
+                caller = await stack.enter_async_context(Caller(link, stateless=way.stateless))
+                caller.mirrors = await _look_up(caller, plan.tool)
+            except BenchError as error:
+                result.error = f"{error} {process.last_words(way.log) if way.log else ''}".strip()
+            else:
+                pid = link.pid if isinstance(link, StdioLink) else way.pid
+                opened.append((result, caller, Meter(pid) if pid else Meter()))
+        for turn in range(1 + plan.repeats):
+            for result, caller, meter in opened:
+                if result.error:
+                    continue
+                try:
+                    sample = await plan.measure(
+                        caller, meter, plan.seconds * (1 if turn else WARM_UP)
+                    )
+                    result.samples += [sample] if turn else []
+                except BenchError as error:
+                    result.error = str(error)
+    return results
+
+
+async def _look_up(caller: Caller, tool: str | None) -> Mirrors:
+    """Check that the tool exists, and learn which of its arguments also go in headers."""
+    names: list[str] = []
+    params: Message = {}
+    for _ in range(MAX_PAGES):
+        page = await caller.request("tools/list", params)
+        if tool is None:
+            return {}
+        try:
+            for each in page["tools"]:
+                if each["name"] == tool:
+                    return find_mirrors(each["inputSchema"])
+                names.append(each["name"])
+        except (LookupError, TypeError, ValueError) as error:
+            raise BenchError(f"The list of tools is malformed: {error!r}") from None
+        if not (cursor := page.get("nextCursor")):
+            break
+        params = {"cursor": cursor}
+    raise BenchError(f"No tool is named {tool}. There are: {', '.join(names[:20]) or 'none'}.")
