@@ -1,0 +1,44 @@
+"""MCP servers and clients on stdio, SSE, WebSocket and Streamable HTTP."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mcpwire._version import __version__
+from mcpwire.errors import ConnectionClosedError, MCPError, ResourceNotFoundError, ToolError
+
+if TYPE_CHECKING:
+    from mcpwire._client.client import Client
+    from mcpwire._front.server import Server
+    from mcpwire._server.context import Context
+    from mcpwire._session.settings import Limits
+
+__all__ = [
+    "Client",
+    "ConnectionClosedError",
+    "Context",
+    "Limits",
+    "MCPError",
+    "ResourceNotFoundError",
+    "Server",
+    "ToolError",
+    "__version__",
+]
+
+# Loaded on first use, so that a server does not pay for the client, nor the reverse.
+_HOMES = {
+    "Client": "mcpwire._client.client",
+    "Context": "mcpwire._server.context",
+    "Limits": "mcpwire._session.settings",
+    "Server": "mcpwire._front.server",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'mcpwire' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from mcpwire._cli.main import main
+
+main()

@@ -1,0 +1,117 @@
+"""Rewrites results and questions, written for the newest revision, for the client at hand."""
+
+from typing import Any
+
+from mcpwire._protocol.codes import MISSING_CAPABILITY
+from mcpwire._protocol.framing import Object
+from mcpwire._protocol.revisions import Revision
+from mcpwire.errors import MCPError
+
+ELICIT, SAMPLE, LIST_ROOTS = "elicitation/create", "sampling/createMessage", "roots/list"
+
+
+def adapt_result(method: str, result: Object, revision: Revision) -> Object:
+    """May change `result` itself, but nothing inside it."""
+    if method == "tools/call":
+        if revision.missing_content and "content" in result:
+            result["content"] = [_adapt_block(block, revision) for block in result["content"]]
+        if "structuredContent" in result and not revision.bare_results:
+            value = result.pop("structuredContent")
+            if revision.structured_results:
+                result["structuredContent"] = value if type(value) is dict else {"result": value}
+    elif method == "tools/list" and not revision.bare_results:
+        result["tools"] = [_adapt_tool(tool, revision) for tool in result["tools"]]
+    elif method == "prompts/get" and revision.missing_content:
+        result["messages"] = _adapt_messages(result["messages"], revision)
+    return result
+
+
+def _adapt_tool(tool: Object, revision: Revision) -> Object:
+    schema = tool.get("outputSchema")
+    if schema is None or (revision.structured_results and schema.get("type") == "object"):
+        return tool
+    tool = {key: value for key, value in tool.items() if key != "outputSchema"}
+    if revision.structured_results:
+        tool["outputSchema"] = wrap_schema(schema)
+    return tool
+
+
+def wrap_schema(schema: Object) -> Object:
+    """The schema of `{"result": value}`."""
+    inner = dict(schema)
+    top: Object = {
+        key: inner.pop(key) for key in ("$schema", "$defs", "definitions") if key in inner
+    }
+    return {"type": "object", "properties": {"result": inner}, "required": ["result"], **top}
+
+
+def _adapt_messages(messages: list[Object], revision: Revision) -> list[Object]:
+    """Older revisions take one block in a message, where newer ones may take a list."""
+    return [
+        {**message, "content": _adapt_block(block, revision)}
+        for message in messages
+        for block in _as_list(message["content"])
+    ]
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _adapt_block(block: Object, revision: Revision) -> Object:
+    kind = block.get("type")
+    if kind not in revision.missing_content:
+        return block
+    if kind == "resource_link":
+        return {"type": "text", "text": f"{block.get('name')}: {block.get('uri')}"}
+    reason = f"protocol revision {revision.version} cannot carry it"
+    return {"type": "text", "text": f"[{block.get('mimeType')} {kind} left out: {reason}]"}
+
+
+def adapt_question(method: str, params: Object, revision: Revision, offered: Object) -> Object:
+    """Raises the specification's error unless the client has said that it can answer."""
+    if method == ELICIT:
+        mode = params.get("mode", "form")
+        modes = offered.get("elicitation")
+        # A capability that names no mode means forms.
+        if isinstance(modes, dict) and "url" not in modes:
+            modes = {"form": {}}
+        if mode not in revision.elicitation_modes or not _has(modes, mode):
+            raise _lacking("elicitation", mode)
+        if not revision.rich_questions:
+            return {"message": params["message"], "requestedSchema": _plain_form(params, revision)}
+    elif method == SAMPLE:
+        if not _has(offered, "sampling"):
+            raise _lacking("sampling")
+        uses_tools = "tools" in params or "toolChoice" in params
+        if uses_tools and not (revision.rich_questions and _has(offered["sampling"], "tools")):
+            raise _lacking("sampling", "tools")
+        if not revision.rich_questions:
+            return {**params, "messages": _adapt_messages(params["messages"], revision)}
+    elif method == LIST_ROOTS and not _has(offered, "roots"):
+        raise _lacking("roots")
+    return params
+
+
+def _has(capabilities: object, name: str) -> bool:
+    return isinstance(capabilities, dict) and isinstance(capabilities.get(name), dict)
+
+
+def _lacking(capability: str, part: str | None = None, why: str = "") -> MCPError:
+    name = f"{capability}.{part}" if part else capability
+    data: Object = {"requiredCapabilities": {capability: {part: {}} if part else {}}}
+    message = why or f"This request needs the client capability {name}"
+    return MCPError(MISSING_CAPABILITY, message, data)
+
+
+def _plain_form(params: Object, revision: Revision) -> Object:
+    fields = {}
+    for name, field in params["requestedSchema"]["properties"].items():
+        if field.get("type") == "array":
+            why = f"Revision {revision.version} has no multiple choice, which {name!r} needs"
+            raise _lacking("elicitation", "form", why)
+        fields[name] = field = dict(field)
+        if choices := field.pop("oneOf", None):
+            field["enum"] = [choice["const"] for choice in choices]
+            field["enumNames"] = [choice["title"] for choice in choices]
+    return {**params["requestedSchema"], "properties": fields}

@@ -1,0 +1,80 @@
+"""JSON-RPC error codes, and the HTTP status that goes with an error."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mcpwire.errors import MCPError
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+RESOURCE_NOT_FOUND = -32002
+HEADER_MISMATCH = -32020
+MISSING_CAPABILITY = -32021
+UNSUPPORTED_VERSION = -32022
+
+# mcpwire's own, outside the range that JSON-RPC reserves.
+LIMIT_EXCEEDED = -31001
+UNAVAILABLE = -31002
+FORBIDDEN = -31003
+
+# Sessions read a 404 as their own end, so these apply to stateless requests only.
+STATELESS_STATUS = {
+    METHOD_NOT_FOUND: 404,
+    HEADER_MISMATCH: 400,
+    MISSING_CAPABILITY: 400,
+    UNSUPPORTED_VERSION: 400,
+    LIMIT_EXCEEDED: 429,
+}
+
+
+class Refusal(MCPError):
+    """An error that has its own HTTP status in either era."""
+
+    def __init__(
+        self,
+        status: int,
+        code: int,
+        message: str,
+        data: Any = None,
+        headers: Sequence[tuple[bytes, bytes]] = (),
+    ) -> None:
+        super().__init__(code, message, data)
+        self.status = status
+        self.headers = headers
+
+
+def over_limit(what: str, name: str, value: float, status: int | None = None) -> MCPError:
+    message = f"{what} (the limit {name} is {value})"
+    data = {"limit": name, "value": value}
+    if status is None:
+        return MCPError(LIMIT_EXCEEDED, message, data)
+    return Refusal(status, LIMIT_EXCEEDED, message, data)
+
+
+def too_large(limit: int) -> MCPError:
+    return over_limit("The message is too large", "max_message_bytes", limit, 413)
+
+
+def unavailable(message: str) -> Refusal:
+    return Refusal(503, UNAVAILABLE, message, headers=[(b"retry-after", b"1")])
+
+
+def shutting_down() -> Refusal:
+    return unavailable("The server is shutting down")
+
+
+def bad_request(message: str, status: int = 400) -> Refusal:
+    return Refusal(status, INVALID_REQUEST, message)
+
+
+def bad_params(message: str) -> MCPError:
+    return MCPError(INVALID_PARAMS, message)
+
+
+def quoted(value: object) -> str:
+    """A peer's value, cut short enough to repeat in an error."""
+    text = repr(value)
+    return text if len(text) <= 200 else text[:200] + "..."

@@ -1,0 +1,72 @@
+"""Runs a session over anything that carries whole messages both ways."""
+
+import asyncio
+from collections.abc import AsyncIterable, Iterable
+
+from mcpwire._protocol.codes import too_large
+from mcpwire._session.host import Host
+from mcpwire._session.outbox import Outbox, Pump, Write
+from mcpwire._session.session import Session, Source
+
+# Quick handlers get a turn this often, so that a pipelined burst stays under the in-flight limit.
+_BURST = 64
+
+
+class Connection:
+    def __init__(self, host: Host, source: Source | None = None, *, patient: bool = False) -> None:
+        """A `patient` connection is never dropped for reading slowly."""
+        self.session = Session(host, Outbox(host.limits.max_queued_bytes))
+        self.pump = Pump(self.session.outbox, None if patient else host.limits)
+        self._source = source
+
+    async def run(
+        self,
+        incoming: AsyncIterable[Iterable[bytes | None]],
+        write: Write,
+        linger: float | None = 0,
+    ) -> None:
+        """Serve until either side ends. None in `incoming` stands for a message that was too large.
+
+        When `incoming` ends, running calls have `linger` seconds to be answered.
+        """
+        self.session.host.sessions.add(self.session)
+        reader = asyncio.create_task(self._read(incoming, linger))
+        try:
+            await self.pump.run(write)
+        finally:
+            self.session.close()
+            reader.cancel()
+            await asyncio.wait([reader])
+        if not reader.cancelled():
+            reader.result()
+
+    async def _read(
+        self, incoming: AsyncIterable[Iterable[bytes | None]], linger: float | None
+    ) -> None:
+        session, source = self.session, self._source
+        outbox, limit = session.outbox, session.limits.max_message_bytes
+        burst = 0
+        try:
+            async for messages in incoming:
+                for data in messages:
+                    if data is None or len(data) > limit:
+                        session.unreadable(too_large(limit), outbox)
+                    else:
+                        session.receive(data, outbox, source)
+                    if (burst := burst + 1) == _BURST:
+                        burst = 0
+                        await asyncio.sleep(0)
+                        # Refusals queue too, so a peer that never reads is at last not read.
+                        if outbox.size > 2 * outbox.limit:
+                            await outbox.room()
+            if linger != 0:
+                # What was read last must start before it can be told that the input has ended.
+                await asyncio.sleep(0)
+                session.fail_pending("The client closed its side before it answered")
+                session.input_ended = True
+                session.host.end_listens(session)
+                await session.wind_down(linger)
+        finally:
+            if not session.closed:
+                session.close()
+                self.pump.stop()

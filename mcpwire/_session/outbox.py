@@ -1,0 +1,191 @@
+"""What waits to be written to one peer, and the loop that writes it."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias
+
+from mcpwire._protocol.framing import RequestId
+from mcpwire._protocol.topics import notice
+from mcpwire._session.settings import Limits
+from mcpwire.errors import MCPError
+
+logger = logging.getLogger("mcpwire")
+
+# Takes whole messages. An empty list asks for a keep-alive.
+Write: TypeAlias = Callable[[list[bytes]], Awaitable[None]]
+
+# Keeps a slow reader that still makes progress from looking stalled.
+_BATCH_BYTES = 256 * 1024
+
+
+class Outbox:
+    """Sending never waits. Those who can wait check `full` and then await `room()`."""
+
+    # False where the way back carries a reply and nothing else.
+    streams = True
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.size = 0
+        self.closed = False
+        self.batches = 0
+        self.messages: deque[bytes] | list[bytes] = []
+        self.feeds: dict[Feed, None] = {}
+        self.waiter: asyncio.Future[None] | None = None
+        self._room: asyncio.Event | None = None
+
+    @property
+    def full(self) -> bool:
+        return self.size > self.limit
+
+    def send(self, data: bytes) -> None:
+        if not self.closed:
+            self.messages.append(data)
+            self.size += len(data)
+            self.wake()
+
+    def reply(self, data: bytes | None, error: MCPError | None = None) -> None:
+        """Called once for each request; with None if it was cancelled."""
+        if data is not None:
+            self.send(data)
+
+    def hang_up(self) -> None:
+        """End the connection but not the request, where the client can resume it."""
+
+    def wake(self) -> None:
+        if (waiter := self.waiter) is not None:
+            self.waiter = None
+            if not waiter.done():
+                waiter.set_result(None)
+
+    async def room(self) -> None:
+        while self.full and not self.closed:
+            self._room = self._room or asyncio.Event()
+            await self._room.wait()
+
+    def take(self) -> list[bytes]:
+        batch = self.messages
+        if self.size > _BATCH_BYTES or isinstance(batch, deque):
+            batch = self._take_front()
+        else:
+            self.messages, self.size = [], 0
+        if self._room is not None and not self.full:
+            self._room.set()
+            self._room = None
+        if self.feeds and not self.messages:
+            feeds, self.feeds = self.feeds, {}
+            for feed in feeds:
+                batch += feed.take(self.batches + 1)
+        if batch:
+            self.batches += 1
+        return batch
+
+    def _take_front(self) -> list[bytes]:
+        # An empty deque is ten times an empty list, so only a backlog is kept in one.
+        queue = self.messages if isinstance(self.messages, deque) else deque(self.messages)
+        batch, floor = [], self.size - _BATCH_BYTES
+        while queue and self.size > floor:
+            batch.append(queue.popleft())
+            self.size -= len(batch[-1])
+        self.messages = queue or []
+        return batch
+
+    def close(self) -> None:
+        """Takes nothing more. What is queued can still be written."""
+        self.closed = True
+        self.wake()
+        if self._room is not None:
+            self._room.set()
+
+
+class Feed:
+    """One subscriber's topics. Notices that it has not been sent merge into one for each topic."""
+
+    __slots__ = ("outbox", "pending", "subscription", "topics")
+
+    def __init__(self, outbox: Outbox, subscription: RequestId | None = None) -> None:
+        self.outbox = outbox
+        self.subscription = subscription
+        # Each topic, and the batch that carried its last notice (0 for none).
+        self.topics: dict[str, int] = {}
+        self.pending: dict[str, None] = {}
+
+    def mark(self, topic: str) -> None:
+        self.pending[topic] = None
+        self.outbox.feeds[self] = None
+        self.outbox.wake()
+
+    def take(self, batch: int) -> list[bytes]:
+        notices = []
+        for topic in self.pending:
+            self.topics[topic] = batch
+            notices.append(notice(topic, self.subscription))
+        self.pending.clear()
+        return notices
+
+
+class Pump:
+    """Writes an outbox to one connection, with keep-alives, and gives up on a stalled reader."""
+
+    def __init__(self, outbox: Outbox, limits: Limits | None) -> None:
+        """Without `limits`, it sends no keep-alives and waits for ever."""
+        self.stopped = False
+        # Whether a write was cut short, so that nothing more may follow it.
+        self.broken = False
+        self._outbox = outbox
+        self._limits = limits
+        self._loop = asyncio.get_running_loop()
+        self._deadline = asyncio.timeout(None)
+        self._timer: asyncio.TimerHandle | None = None
+        self._writing = False
+        self._keepalive_due = False
+        self._active_at = self._loop.time()
+
+    async def run(self, write: Write) -> None:
+        """Returns when the outbox is closed and empty, the peer is gone, or after `stop()`."""
+        outbox, loop = self._outbox, self._loop
+        self._check()
+        try:
+            async with self._deadline:
+                while not self.stopped:
+                    batch = outbox.take()
+                    if batch or self._keepalive_due:
+                        self._writing, self._active_at = True, loop.time()
+                        await write(batch)
+                        self._writing = self._keepalive_due = False
+                    elif outbox.closed:
+                        break
+                    else:
+                        outbox.waiter = loop.create_future()
+                        await outbox.waiter
+        except OSError:
+            # The deadline passed, or the peer is gone.
+            self.broken = True
+        finally:
+            self.stopped, self._writing = True, False
+            if self._timer is not None:
+                self._timer.cancel()
+
+    def stop(self) -> None:
+        if not self.stopped:
+            self.stopped = True
+            self._outbox.wake()
+            if self._writing:
+                self._deadline.reschedule(0)
+
+    def _check(self) -> None:
+        # One timer for the connection's life costs less than one for each write.
+        if (limits := self._limits) is None:
+            return
+        quiet = self._loop.time() - self._active_at
+        if self._writing and quiet >= limits.send_timeout:
+            logger.warning("Dropped a peer that read nothing for send_timeout (%.0f s)", quiet)
+            self.stop()
+            return
+        if not self._writing and quiet >= limits.keepalive_interval * 0.6:
+            self._keepalive_due = True
+            self._outbox.wake()
+        delay = min(limits.keepalive_interval, limits.send_timeout) / 3
+        self._timer = self._loop.call_later(delay, self._check)

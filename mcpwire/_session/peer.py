@@ -1,0 +1,278 @@
+"""One end of a JSON-RPC conversation, the same for a client and a server."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from mcpwire._protocol import framing
+from mcpwire._protocol.codes import (
+    INTERNAL_ERROR,
+    INVALID_PARAMS,
+    Refusal,
+    bad_request,
+    over_limit,
+    quoted,
+)
+from mcpwire._protocol.framing import Object, RequestId
+from mcpwire._session.outbox import Outbox
+from mcpwire._session.settings import Limits
+from mcpwire.errors import ConnectionClosedError, MCPError
+
+logger = logging.getLogger("mcpwire")
+
+CANCELLED = "notifications/cancelled"
+
+Reply = Callable[[bytes | None, MCPError | None], None]
+
+
+class Call:
+    """A request from the other end or, with no id, a notification."""
+
+    __slots__ = ("done", "id", "method", "on_finish", "outbox", "params", "reply", "source", "task")
+
+    task: "asyncio.Task[None]"
+
+    def __init__(
+        self,
+        request_id: RequestId | None,
+        method: str,
+        params: Object,
+        outbox: Outbox,
+        reply: Reply,
+        source: Any,
+    ) -> None:
+        self.id = request_id
+        self.method = method
+        self.params = params
+        self.outbox = outbox
+        self.reply = reply
+        self.source = source
+        self.done = False
+        self.on_finish: Callable[[], None] | None = None
+
+
+class Peer:
+    """Reading never waits for a handler, and each request is finished exactly once."""
+
+    closed = False
+    takes_batches = False
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        # Notifications, which have no id, are their own keys.
+        self.in_flight: dict[RequestId | Call, Call] = {}
+        self.pending: dict[RequestId, asyncio.Future[Object]] = {}
+        self._ids = itertools.count(1)
+        self._finished: asyncio.Event | None = None
+
+    async def handle(self, call: Call) -> Object:
+        raise NotImplementedError
+
+    def admit(self, call: Call) -> None:
+        """Raises MCPError to refuse a call before it starts."""
+        if len(self.in_flight) >= self.limits.max_in_flight:
+            raise over_limit("Too many requests", "max_in_flight", self.limits.max_in_flight)
+
+    def receive(self, data: bytes, outbox: Outbox, source: Any = None) -> None:
+        try:
+            message = framing.decode(data, self.limits.max_depth)
+        except MCPError as error:
+            self.unreadable(error, outbox)
+        else:
+            self.accept(message, outbox, source)
+
+    def unreadable(self, error: MCPError, outbox: Outbox) -> None:
+        outbox.reply(framing.error(None, error), error)
+
+    def accept(self, message: Any, outbox: Outbox, source: Any = None) -> bool:
+        """Act on a parsed message. Returns whether `outbox` gets a reply to it."""
+        if type(message) is not list:
+            return self._accept_one(message, outbox, outbox.reply, source)
+        limit = self.limits.max_batch_length
+        if not self.takes_batches:
+            self.unreadable(bad_request("This protocol revision has no batches"), outbox)
+        elif not message:
+            self.unreadable(bad_request("A batch cannot be empty"), outbox)
+        elif len(message) > limit:
+            error = over_limit("The batch is too long", "max_batch_length", limit, 400)
+            self.unreadable(error, outbox)
+        else:
+            batch = _Batch(outbox)
+            return batch.expect(
+                sum(self._accept_one(item, outbox, batch.reply, source) for item in message)
+            )
+        return True
+
+    def _accept_one(self, message: Any, outbox: Outbox, reply: Reply, source: Any) -> bool:
+        request_id = framing.id_of(message)
+        try:
+            if type(message) is not dict:
+                raise bad_request("A message must be a JSON object")
+            method = message.get("method")
+            if method is None and ("result" in message or "error" in message):
+                self._settle(request_id, message)
+                return False
+            if message.get("jsonrpc") != "2.0":
+                raise bad_request('"jsonrpc" must be "2.0"')
+            if type(method) is not str:
+                raise bad_request('"method" must be a string')
+            if request_id is None and "id" in message:
+                raise bad_request('"id" must be a string or an integer')
+            params = message.get("params")
+            if params is None:
+                params = {}
+            if request_id is None:
+                if type(params) is dict:
+                    self.notified(Call(None, method, params, outbox, reply, source))
+                return False
+            if type(params) is not dict:
+                raise Refusal(400, INVALID_PARAMS, '"params" must be an object')
+            if request_id in self.in_flight:
+                raise bad_request(f"The id {quoted(request_id)} is already in flight")
+            self.start(Call(request_id, method, params, outbox, reply, source))
+        except MCPError as error:
+            reply(framing.error(request_id, error), error)
+        return True
+
+    def notified(self, call: Call) -> None:
+        if call.method == CANCELLED:
+            self.cancel(framing.id_of(call.params, "requestId"))
+            return
+        try:
+            self.start(call)
+        except MCPError as error:
+            logger.warning("Dropped the notification %s: %s", quoted(call.method), error)
+
+    def start(self, call: Call) -> None:
+        self.admit(call)
+        self.in_flight[call if call.id is None else call.id] = call
+        call.task = asyncio.get_running_loop().create_task(self._run(call))
+
+    async def _run(self, call: Call) -> None:
+        try:
+            try:
+                result = await self.handle(call)
+                self._finish(call, None if call.id is None else framing.result(call.id, result))
+            except MCPError as error:
+                self._fail(call, error)
+        except framing.EncodeError as error:
+            logger.exception("The answer to %s cannot be encoded", call.method)
+            self._fail(call, MCPError(INTERNAL_ERROR, f"The result cannot be encoded: {error}"))
+        except (Exception, SystemExit):
+            logger.exception("The handler of %s failed", call.method)
+        finally:
+            if not call.done:
+                self._fail(call, MCPError(INTERNAL_ERROR, "Internal error"))
+
+    def _fail(self, call: Call, error: MCPError) -> None:
+        self._finish(call, framing.error(call.id, error), error)
+
+    def _finish(self, call: Call, data: bytes | None, error: MCPError | None = None) -> None:
+        if call.done:
+            return
+        call.done = True
+        if call.on_finish is not None:
+            call.on_finish()
+        if call.id is None:
+            del self.in_flight[call]
+        else:
+            del self.in_flight[call.id]
+            call.reply(data, error)
+        if self._finished is not None:
+            self._finished.set()
+            self._finished = None
+
+    def cancel(self, key: RequestId | Call | None, error: MCPError | None = None) -> None:
+        """Stop a call, if it still runs. It is answered with `error`, or else not at all."""
+        if key is None or (call := self.in_flight.get(key)) is None:
+            return
+        self._finish(call, None if error is None else framing.error(call.id, error), error)
+        call.task.cancel()
+        # The loop holds tasks weakly, and the handler may still have cleaning up to do.
+        unwinding.add(call.task)
+        call.task.add_done_callback(unwinding.discard)
+
+    async def wait_below(self, count: int) -> None:
+        while len(self.in_flight) >= count:
+            self._finished = self._finished or asyncio.Event()
+            await self._finished.wait()
+
+    def next_id(self) -> RequestId:
+        return next(self._ids)
+
+    def expect(self) -> "tuple[RequestId, asyncio.Future[Object]]":
+        """A new request id and its future answer. The caller removes it from `pending`."""
+        if self.closed:
+            raise ConnectionClosedError("The connection is closed")
+        request_id = self.next_id()
+        answer = self.pending[request_id] = asyncio.get_running_loop().create_future()
+        return request_id, answer
+
+    async def request(self, method: str, params: Object, outbox: Outbox) -> Object:
+        """Ask the other end. Cancelling this, as a timeout does, cancels the request there."""
+        request_id, answer = self.expect()
+        try:
+            outbox.send(framing.request(request_id, method, params))
+            return await answer
+        except asyncio.CancelledError:
+            if method != "initialize":
+                outbox.send(framing.notification(CANCELLED, {"requestId": request_id}))
+            raise
+        finally:
+            del self.pending[request_id]
+
+    def _settle(self, request_id: RequestId | None, message: Object) -> None:
+        answer = None if request_id is None else self.pending.get(request_id)
+        if answer is None or answer.done():
+            logger.debug("Ignored a response with id %s", quoted(request_id))
+        elif type(message.get("result")) is dict:
+            answer.set_result(message["result"])
+        else:
+            answer.set_exception(read_error(message))
+
+    def fail_pending(self, reason: str) -> None:
+        for answer in self.pending.values():
+            if not answer.done():
+                answer.set_exception(ConnectionClosedError(reason))
+
+    def close(self, reason: str = "The connection closed", error: MCPError | None = None) -> None:
+        self.closed = True
+        for key in list(self.in_flight):
+            self.cancel(key, error)
+        self.fail_pending(reason)
+
+
+unwinding: "set[asyncio.Task[None]]" = set()
+
+
+def read_error(message: Object) -> MCPError:
+    error = message.get("error")
+    if type(error) is not dict or type(error.get("code")) is not int:
+        return MCPError(INTERNAL_ERROR, f"The response is malformed: {quoted(message)}")
+    return MCPError(error["code"], str(error.get("message", "")), error.get("data"))
+
+
+class _Batch:
+    """Gathers the replies to a batch into one array."""
+
+    def __init__(self, outbox: Outbox) -> None:
+        self._outbox = outbox
+        self._replies: list[bytes | None] = []
+        self._expected: int | None = None
+
+    def reply(self, data: bytes | None, error: MCPError | None) -> None:
+        self._replies.append(data)
+        self._send_if_whole()
+
+    def expect(self, count: int) -> bool:
+        if count:
+            self._expected = count
+            self._send_if_whole()
+        return count > 0
+
+    def _send_if_whole(self) -> None:
+        if len(self._replies) == self._expected:
+            joined = b",".join(filter(None, self._replies))
+            self._outbox.reply(b"[%b]" % joined if joined else None)

@@ -1,0 +1,136 @@
+"""The server's view of one client: its calls and, after `initialize`, what it said of itself."""
+
+import asyncio
+import contextlib
+from collections.abc import Collection, Mapping, MutableMapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from mcpwire._protocol import framing
+from mcpwire._protocol.codes import FORBIDDEN, Refusal, over_limit, shutting_down
+from mcpwire._protocol.framing import Object, RequestId
+from mcpwire._protocol.headers import Headers
+from mcpwire._protocol.revisions import ASSUMED, REVISIONS, Revision
+from mcpwire._session.outbox import Feed, Outbox
+from mcpwire._session.peer import Call, Peer
+from mcpwire.auth import AccessToken
+from mcpwire.errors import MCPError
+
+if TYPE_CHECKING:
+    from mcpwire._session.host import Host
+
+# Changes to a session's state, in the flat form that backends store. None removes a field.
+Changes: TypeAlias = Mapping[str, str | None]
+CLIENT, LEVEL, TOPIC = "client", "level", "topic:"
+
+
+@dataclass(slots=True)
+class Source:
+    """The HTTP or WebSocket request that brought a message."""
+
+    scope: MutableMapping[str, Any]
+    headers: Headers
+    # The part of the path that follows the endpoint's own.
+    suffix: str = ""
+    token: AccessToken | None = None
+    # Set for the stateless form of Streamable HTTP, whose headers mirror the body.
+    mirrored: bool = False
+
+    @property
+    def caller(self) -> str:
+        if self.token is None:
+            return ""
+        return framing.encode([self.token.subject, self.token.client_id]).decode()
+
+
+class InsufficientScope(Refusal):
+    def __init__(self, scopes: Collection[str]) -> None:
+        self.scopes = sorted(scopes)
+        message = f"This needs a token with the scopes: {' '.join(self.scopes)}"
+        super().__init__(403, FORBIDDEN, message, {"requiredScopes": self.scopes})
+
+
+class Session(Peer):
+    revision: Revision = ASSUMED
+    client: Mapping[str, Any] = {}
+    log_level: str | None = None
+    # Open `subscriptions/listen` requests, and the URIs that they follow.
+    listens = 0
+    listened_uris = 0
+    input_ended = False
+    # False while another process may be the one to deliver this session's notices.
+    following = True
+
+    def __init__(self, host: "Host", outbox: Outbox) -> None:
+        """`outbox` takes what belongs to no request."""
+        super().__init__(host.limits)
+        self.host = host
+        self.outbox = outbox
+
+    @property
+    def takes_batches(self) -> bool:  # type: ignore[override]
+        return self.revision.batches
+
+    @cached_property
+    def feed(self) -> Feed:
+        return Feed(self.outbox)
+
+    @cached_property
+    def ended(self) -> asyncio.Event:
+        return asyncio.Event()
+
+    def handle(self, call: Call) -> Any:
+        return self.host.dispatch(self, call)
+
+    def admit(self, call: Call) -> None:
+        limits = self.limits
+        if self.host.closing:
+            raise shutting_down()
+        if len(self.in_flight) - self.listens >= limits.max_in_flight:
+            raise over_limit("Too many requests in flight", "max_in_flight", limits.max_in_flight)
+        if call.outbox.size > limits.max_queued_bytes:
+            raise over_limit("Too many unread replies", "max_queued_bytes", limits.max_queued_bytes)
+
+    def next_id(self) -> RequestId:
+        # The prefix tells any process where the answer belongs.
+        backend = self.host.backend
+        return f"{backend.node}.{super().next_id()}" if backend.shared else super().next_id()
+
+    async def update(self, changes: Changes) -> None:
+        self.apply(changes)
+
+    def apply(self, changes: Changes) -> None:
+        for field, value in changes.items():
+            if field.startswith(TOPIC):
+                self._set_topic(field.removeprefix(TOPIC), wanted=value is not None)
+            elif field == LEVEL:
+                self.log_level = value
+            elif field == CLIENT and value is not None:
+                client: Object = framing.decode(value.encode(), self.limits.max_depth)
+                self.client, self.revision = client, REVISIONS[client["protocolVersion"]]
+
+    def _set_topic(self, topic: str, *, wanted: bool) -> None:
+        feed = self.feed
+        if wanted and not self.closed:
+            feed.topics.setdefault(topic, 0)
+            if self.following:
+                self.host.hub.add(feed, topic)
+        elif topic in feed.topics:
+            self.host.hub.remove(feed, topic)
+            del feed.topics[topic]
+
+    async def wind_down(self, grace: float | None) -> None:
+        """Let running calls finish for a while, fail the rest, and close."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(grace):
+                await self.wait_below(1)
+        self.close(error=shutting_down())
+
+    def close(self, reason: str = "The client is gone", error: MCPError | None = None) -> None:
+        super().close(reason, error)
+        self.host.sessions.discard(self)
+        self.host.hub.remove_all(self.feed)
+        self.outbox.close()
+        if "ended" in self.__dict__:
+            self.ended.set()

@@ -1,0 +1,110 @@
+"""Deployment settings. What the code leaves unset comes from `MCPWIRE_*` variables."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+from mcpwire.auth import AuthSettings, JWTVerifier, StaticToken, TokenVerifier
+
+MIB = 1024 * 1024
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Limits:
+    """Sizes are in bytes and times in seconds. The reference page describes each."""
+
+    max_message_bytes: int = 16 * MIB
+    max_depth: int = 128
+    max_batch_length: int = 256
+    max_in_flight: int = 1024
+    max_subscriptions: int = 10_000
+    max_connections: int = 100_000
+    max_sessions: int = 50_000
+    max_queued_bytes: int = 64 * MIB
+    max_replay_bytes: int = MIB
+    page_size: int = 1000
+    session_idle_timeout: float = 3600
+    body_timeout: float = 30
+    send_timeout: float = 60
+    keepalive_interval: float = 15
+    ask_timeout: float = 600
+    tool_timeout: float | None = None
+    shutdown_grace: float = 10
+    stdin_grace: float = 3
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if not ((value is None and field.default is None) or value > 0):
+                raise ValueError(f"The limit {field.name} must be above 0, not {value!r}")
+
+    def _with_environment(self) -> Self:
+        found: dict[str, Any] = {}
+        for field in fields(self):
+            text = _variable(field.name)
+            if text is not None and getattr(self, field.name) == field.default:
+                try:
+                    found[field.name] = int(text) if field.type is int else float(text)
+                except ValueError:
+                    name = f"MCPWIRE_{field.name.upper()}"
+                    raise ValueError(f"{name} must be a plain number, not {text!r}") from None
+        return replace(self, **found)
+
+
+def _variable(name: str) -> str | None:
+    return os.environ.get(f"MCPWIRE_{name.upper()}", "").strip() or None
+
+
+def as_tuple(given: str | Sequence[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
+def _names(name: str, given: str | Sequence[str] | None = None) -> tuple[str, ...] | None:
+    if given is not None:
+        return as_tuple(given)
+    text = _variable(name)
+    return None if text is None else tuple(filter(None, map(str.strip, text.split(","))))
+
+
+def _verifier_from_environment() -> TokenVerifier | None:
+    token, jwks_url = _variable("token"), _variable("jwks_url")
+    if token and jwks_url:
+        raise ValueError("MCPWIRE_TOKEN and MCPWIRE_JWKS_URL are both set; choose one")
+    if jwks_url:
+        issuer, audience = _variable("issuer"), _names("audience")
+        if not issuer or not audience:
+            raise ValueError("MCPWIRE_JWKS_URL needs MCPWIRE_ISSUER and MCPWIRE_AUDIENCE")
+        return JWTVerifier(jwks_url, issuer=issuer, audience=audience)
+    return StaticToken(token, scopes=_names("token_scopes") or ()) if token else None
+
+
+class Settings:
+    def __init__(
+        self,
+        *,
+        limits: Limits | None,
+        allowed_hosts: Sequence[str] | None,
+        allowed_origins: Sequence[str] | None,
+        redis: str | None,
+        secret: str | Sequence[str] | None,
+        token_verifier: TokenVerifier | None,
+        auth: AuthSettings | None,
+    ) -> None:
+        self.limits = (limits or Limits())._with_environment()
+        self.allowed_hosts = _names("allowed_hosts", allowed_hosts) or ()
+        self.allowed_origins = _names("allowed_origins", allowed_origins) or ()
+        self.allowed_tools = _names("allowed_tools")
+        self.disallowed_tools = _names("disallowed_tools") or ()
+        self.redis = redis or _variable("redis")
+        self.secrets = _names("secret", secret) or ()
+        self.verifier = token_verifier or _verifier_from_environment()
+        if auth is not None and self.verifier is None:
+            raise ValueError("auth= needs a token_verifier=, MCPWIRE_TOKEN or MCPWIRE_JWKS_URL")
+        self.auth = auth or AuthSettings(resource_server_url=_variable("resource_url"))
+
+    def narrow_tools(self, allowed: Sequence[str] | None, disallowed: Sequence[str] | None) -> None:
+        if allowed is not None:
+            self.allowed_tools = as_tuple(allowed)
+        if disallowed is not None:
+            self.disallowed_tools = as_tuple(disallowed)

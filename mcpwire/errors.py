@@ -1,0 +1,30 @@
+"""The exceptions that users raise and catch."""
+
+from typing import Any
+
+__all__ = ["ConnectionClosedError", "MCPError", "ResourceNotFoundError", "ToolError"]
+
+
+class MCPError(Exception):
+    """A JSON-RPC error. A handler raises it to send one; the client raises those it receives."""
+
+    def __init__(self, code: int, message: str, data: Any = None) -> None:
+        super().__init__(code, message, data)
+        self.code = code
+        self.message = message
+        self.data = data
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class ToolError(Exception):
+    """A failure whose text is meant for the model. Other exceptions stay on the server."""
+
+
+class ResourceNotFoundError(Exception):
+    """Raised by a resource function when its URI fits the template but names nothing."""
+
+
+class ConnectionClosedError(ConnectionError):
+    """The peer could not be reached, or went away before it answered."""
