@@ -1,0 +1,97 @@
+"""Sends change notices to Redis from a thread, so that any code can publish without waiting."""
+
+import atexit
+import contextlib
+import logging
+import os
+import secrets
+import threading
+import time
+
+from redis import Redis, RedisError
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from mcpwire._backends.names import TIMEOUT, Names
+from mcpwire._protocol import framing
+
+logger = logging.getLogger("mcpwire")
+
+# Past this many unsent topics, one notice that everything may have changed stands for them all.
+_MAX_BACKLOG = 100_000
+_IDLE_SECONDS = 10
+
+
+class Publisher:
+    """Unsent topics merge, and are kept until Redis has taken them."""
+
+    def __init__(self, url: str, server_name: str) -> None:
+        self._redis = Redis.from_url(
+            url, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT, retry=Retry(NoBackoff(), 1)
+        )
+        database = self._redis.connection_pool.connection_kwargs.get("db", 0)
+        self._channel = Names(server_name, database).everyone
+        self._reset()
+        atexit.register(self._flush_at_exit)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self.origin = secrets.token_hex(6)
+        self._changed = threading.Condition()
+        self._topics: set[str] = set()
+        self._everything = False
+        self._published = self._sent = 0
+        self._sending = False
+        self._failure: Exception | None = None
+
+    def publish(self, topic: str) -> None:
+        with self._changed:
+            if len(self._topics) >= _MAX_BACKLOG:
+                self._topics, self._everything = set(), True
+            self._topics.add(topic)
+            self._published += 1
+            if not self._sending:
+                self._sending = True
+                threading.Thread(target=self._send, name="mcpwire-redis", daemon=True).start()
+            self._changed.notify_all()
+
+    def flush(self, timeout: float) -> None:
+        with self._changed:
+            goal = self._published
+            if not self._changed.wait_for(lambda: self._sent >= goal, timeout):
+                why = self._failure or "no answer"
+                raise TimeoutError(f"Redis has not taken the updates after {timeout} s: {why}")
+
+    def _flush_at_exit(self) -> None:
+        # After a failure there is little to wait for, and a server's exit must stay quick.
+        try:
+            self.flush(0.5 if self._failure else TIMEOUT)
+        except TimeoutError as error:
+            logger.error("Updates were lost at exit. %s", error)
+
+    def _send(self) -> None:
+        while True:
+            with self._changed:
+                if not self._changed.wait_for(lambda: self._topics, _IDLE_SECONDS):
+                    with contextlib.suppress(RedisError):
+                        self._redis.connection_pool.disconnect()
+                    self._sending = False
+                    return
+                topics, everything, goal = self._topics, self._everything, self._published
+                self._topics, self._everything = set(), False
+            message = {"op": "updated", "from": self.origin, "topics": [*topics], "all": everything}
+            try:
+                self._redis.publish(self._channel, framing.encode(message))
+            except (RedisError, OSError) as error:
+                if self._failure is None:
+                    logger.warning("Updates will be sent when Redis is back: %r", error)
+                with self._changed:
+                    self._failure = error
+                    self._topics |= topics
+                    self._everything |= everything
+                time.sleep(0.25)
+            else:
+                with self._changed:
+                    self._sent, self._failure = goal, None
+                    self._changed.notify_all()

@@ -1,0 +1,225 @@
+"""Sessions and messages shared between processes through Redis or Valkey."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import secrets
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from typing import Any
+
+from redis import RedisError
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from mcpwire._backends.memory import Backend, NodeGone, Record
+from mcpwire._backends.names import TIMEOUT, Names
+from mcpwire._protocol import framing
+from mcpwire._protocol.codes import Refusal, unavailable
+from mcpwire._protocol.framing import Object
+from mcpwire._session.session import Changes
+from mcpwire.errors import MCPError
+
+logger = logging.getLogger("mcpwire")
+
+_HEARTBEAT = 5.0
+_ASK_TIMEOUT = 5.0
+_SECRET_TTL = 7 * 24 * 3600
+_SECRET_REFRESH = 3600
+# A change to a session that has just ended must not leave a partial record behind.
+_UPDATE = """
+if redis.call('exists', KEYS[1]) == 0 then return 0 end
+for field, value in pairs(cjson.decode(ARGV[1])) do
+    if value == cjson.null then redis.call('hdel', KEYS[1], field)
+    else redis.call('hset', KEYS[1], field, value) end
+end
+return redis.call('publish', ARGV[2], ARGV[3])
+"""
+
+
+class RedisBackend(Backend):
+    shared = True
+
+    def __init__(
+        self,
+        url: str,
+        server_name: str,
+        ttl: float,
+        spawn: Callable[[Coroutine[Any, Any, None]], "asyncio.Task[None]"],
+    ) -> None:
+        super().__init__(OrderedDict(), ttl)
+        self.secrets = [secrets.token_urlsafe(32)]
+        pool = BlockingConnectionPool.from_url(
+            url,
+            max_connections=64,
+            socket_connect_timeout=TIMEOUT,
+            # A repeated command could deliver a forwarded call twice.
+            retry=Retry(NoBackoff(), 0),
+        )
+        self._redis: Any = Redis.from_pool(pool)
+        self._names = Names(server_name, pool.connection_kwargs.get("db", 0))
+        self._ttl_ms = max(1, int(ttl * 1000))
+        self._spawn = spawn
+        self._tried = asyncio.Event()
+        self._down = False
+        self._tickets = itertools.count()
+        self._answers: dict[int, asyncio.Future[Object]] = {}
+        self.listeners["ask"] = self._asked
+        self.listeners["answer"] = self._answered
+
+    async def start(self) -> None:
+        self._spawn(self._stay_subscribed())
+        await self._tried.wait()
+
+    async def stop(self) -> None:
+        await self._redis.aclose()
+
+    @contextlib.asynccontextmanager
+    async def _reach(self) -> AsyncIterator[Any]:
+        try:
+            async with asyncio.timeout(TIMEOUT):
+                yield self._redis
+        except (RedisError, OSError) as error:
+            logger.debug("Redis failed: %r", error)
+            raise unavailable("Redis, which holds the sessions, is unavailable") from None
+
+    async def create(self, session_id: str, record: Record) -> None:
+        key = self._names.session(session_id)
+        async with self._reach() as redis:
+            await redis.pipeline().hset(key, mapping=record).pexpire(key, self._ttl_ms).execute()
+
+    async def load(self, session_id: str) -> Record | None:
+        key = self._names.session(session_id)
+        async with self._reach() as redis:
+            record, _ = await redis.pipeline().hgetall(key).pexpire(key, self._ttl_ms).execute()
+        return {field.decode(): value.decode() for field, value in record.items()} or None
+
+    async def touch(self, session_id: str) -> bool:
+        async with self._reach() as redis:
+            return bool(await redis.pexpire(self._names.session(session_id), self._ttl_ms))
+
+    async def touch_all(self, session_ids: Sequence[str]) -> None:
+        for start in range(0, len(session_ids), 1000):
+            async with self._reach() as redis:
+                pipeline = redis.pipeline(transaction=False)
+                for session_id in session_ids[start : start + 1000]:
+                    pipeline.pexpire(self._names.session(session_id), self._ttl_ms)
+                await pipeline.execute()
+
+    async def update(self, session_id: str, changes: Changes) -> None:
+        key, everyone = self._names.session(session_id), self._names.everyone
+        message = self._message("changed", {"session": session_id, "changes": changes})
+        async with self._reach() as redis:
+            await redis.eval(_UPDATE, 1, key, framing.encode(changes), everyone, message)
+
+    async def delete(self, session_id: str) -> None:
+        async with self._reach() as redis:
+            await redis.delete(self._names.session(session_id))
+        await self.broadcast("deleted", {"session": session_id})
+
+    def _message(self, name: str, payload: Object) -> bytes:
+        return framing.encode({"op": name, "from": self.node, **payload})
+
+    async def _publish(self, channel: str, name: str, payload: Object) -> int:
+        async with self._reach() as redis:
+            return int(await redis.publish(channel, self._message(name, payload)))
+
+    async def broadcast(self, name: str, payload: Object) -> None:
+        await self._publish(self._names.everyone, name, payload)
+
+    async def ask(self, node: str, name: str, payload: Object) -> Object:
+        ticket = next(self._tickets)
+        answer: asyncio.Future[Object] = asyncio.get_running_loop().create_future()
+        self._answers[ticket] = answer
+        question = {"ticket": ticket, "name": name, "payload": payload}
+        try:
+            if self._down:
+                raise unavailable("Redis, which links the server's processes, is unavailable")
+            if not await self._publish(self._names.node(node), "ask", question):
+                raise NodeGone
+            async with asyncio.timeout(_ASK_TIMEOUT):
+                return await answer
+        except TimeoutError:
+            raise unavailable("The process that holds this session did not answer") from None
+        finally:
+            del self._answers[ticket]
+
+    def _asked(self, message: Object) -> None:
+        self._spawn(self._respond(message))
+
+    async def _respond(self, message: Object) -> None:
+        reply: Object = {"ticket": message["ticket"]}
+        try:
+            reply["result"] = await self.responders[message["name"]](message["payload"])
+        except MCPError as error:
+            reply["error"] = [getattr(error, "status", 400), error.code, error.message, error.data]
+        with contextlib.suppress(Refusal):
+            await self._publish(self._names.node(message["from"]), "answer", reply)
+
+    def _answered(self, message: Object) -> None:
+        if (answer := self._answers.get(message["ticket"])) and not answer.done():
+            if "error" in message:
+                answer.set_exception(Refusal(*message["error"]))
+            else:
+                answer.set_result(message["result"])
+
+    async def _stay_subscribed(self) -> None:
+        while True:
+            try:
+                async with self._redis.pubsub() as pubsub:
+                    await self._listen(pubsub)
+            except (RedisError, OSError, Refusal) as error:
+                if not self._down:
+                    logger.warning("Redis is unavailable; trying again until it is back: %r", error)
+                self._down = True
+                self._tried.set()
+            await asyncio.sleep(0.25)
+
+    async def _listen(self, pubsub: Any) -> None:
+        async with asyncio.timeout(TIMEOUT):
+            await pubsub.subscribe(self._names.everyone, self._names.node(self.node))
+        loop, pinged, secret_due = asyncio.get_running_loop(), False, 0.0
+        while True:
+            message = await pubsub.get_message(timeout=TIMEOUT if pinged else _HEARTBEAT)
+            if message is None:
+                if pinged:
+                    raise TimeoutError("no answer to a ping")
+                await pubsub.ping()
+            elif message["type"] == "message":
+                self._deliver(message["data"])
+            elif message["type"] == "subscribe" and message["data"] == 2:
+                # The library may also resubscribe by itself; each time, something may be lost.
+                await self._redis.connection_pool.disconnect(inuse_connections=False)
+                await self._agree_on_secret()
+                secret_due = loop.time() + _SECRET_REFRESH
+                self._resync()
+            pinged = message is None
+            if 0 < secret_due < loop.time():
+                await self._agree_on_secret()
+                secret_due = loop.time() + _SECRET_REFRESH
+
+    def _resync(self) -> None:
+        if self._down:
+            logger.warning("Redis is back")
+        self._down = False
+        self._tried.set()
+        for callback in self.on_resync:
+            callback()
+
+    def _deliver(self, data: bytes) -> None:
+        try:
+            # A forwarded message has passed the depth limit already, and has an envelope now.
+            message = framing.decode(data, max_depth=1024)
+            if message["from"] != self.node and (listener := self.listeners.get(message["op"])):
+                listener(message)
+        except Exception:
+            logger.exception("Could not act on a message from Redis")
+
+    async def _agree_on_secret(self) -> None:
+        key = self._names.secret
+        async with self._reach() as redis:
+            pipeline = redis.pipeline().set(key, self.secrets[0], nx=True)
+            *_, agreed = await pipeline.expire(key, _SECRET_TTL).get(key).execute()
+        self.secrets = list(dict.fromkeys([agreed.decode(), *self.secrets]))[:3]

@@ -1,0 +1,66 @@
+"""Who follows which topic on one event loop."""
+
+import asyncio
+import threading
+from collections.abc import Iterable
+
+from mcpwire._protocol.topics import LIST_TOPICS
+from mcpwire._push.watchers import Watchers
+from mcpwire._session.outbox import Feed
+
+
+class Hub:
+    def __init__(self, loop: asyncio.AbstractEventLoop, watchers: Watchers) -> None:
+        self._loop = loop
+        self._watchers = watchers
+        self._feeds: dict[str, set[Feed]] = {}
+        self._changed: dict[str, None] = {}
+        self._lock = threading.Lock()
+
+    def add(self, feed: Feed, topic: str) -> None:
+        feed.topics.setdefault(topic, 0)
+        if topic not in self._feeds:
+            self._feeds[topic] = set()
+            self._watchers.start(topic, self.publish)
+        self._feeds[topic].add(feed)
+
+    def remove(self, feed: Feed, topic: str) -> None:
+        feed.pending.pop(topic, None)
+        if (feeds := self._feeds.get(topic)) is not None:
+            feeds.discard(feed)
+            if not feeds:
+                del self._feeds[topic]
+                self._watchers.stop(topic)
+
+    def remove_all(self, feed: Feed) -> None:
+        for topic in feed.topics:
+            self.remove(feed, topic)
+
+    def publish(self, topic: str) -> None:
+        """Safe from any thread. A burst of changes to a topic is fanned out once."""
+        if topic not in self._feeds:
+            return
+        with self._lock:
+            scheduled = bool(self._changed)
+            self._changed[topic] = None
+        if not scheduled and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self.fan_out)
+
+    def publish_all(self) -> None:
+        for topic in self._feeds:
+            self.publish(topic)
+
+    def fan_out(self) -> None:
+        with self._lock:
+            changed, self._changed = self._changed, {}
+        for topic in changed:
+            for feed in self._feeds.get(topic, ()):
+                feed.mark(topic)
+
+    def broadcast(self, data: bytes) -> None:
+        """Queue a message for every session that has room for it."""
+        # Every initialized session follows every list.
+        feeds: Iterable[Feed] = self._feeds.get(LIST_TOPICS["tools"], ())
+        for feed in feeds:
+            if feed.subscription is None and not feed.outbox.full:
+                feed.outbox.send(data)

@@ -1,0 +1,73 @@
+"""Runs a URI's change generator for as long as the URI has a subscriber."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from typing import Any, TypeAlias
+
+from mcpwire._protocol.topics import is_uri
+
+logger = logging.getLogger("mcpwire")
+
+Watcher: TypeAlias = Callable[[], AsyncGenerator[Any, None]]
+
+_FIRST_DELAY, _LONGEST_DELAY = 0.1, 30.0
+
+
+class Watchers:
+    def __init__(
+        self,
+        find: Callable[[str], Watcher | None],
+        spawn: Callable[[Coroutine[Any, Any, None]], "asyncio.Task[None]"],
+    ) -> None:
+        self._find = find
+        self._spawn = spawn
+        self._running: dict[str, asyncio.Task[None]] = {}
+        self._alive: dict[str, asyncio.Task[None]] = {}
+
+    def start(self, topic: str, publish: Callable[[str], None]) -> None:
+        if is_uri(topic) and (watcher := self._find(topic)):
+            self._running[topic] = self._spawn(self._watch(topic, watcher, publish))
+
+    def stop(self, topic: str) -> None:
+        if task := self._running.pop(topic, None):
+            task.cancel()
+
+    async def _watch(self, uri: str, watcher: Watcher, publish: Callable[[str], None]) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        # One generator for a URI at a time: the last may still be releasing what it held.
+        while earlier := self._alive.get(uri):
+            await asyncio.wait([earlier])
+        self._alive[uri] = task
+        try:
+            await _keep_running(uri, watcher, publish, task)
+        finally:
+            del self._alive[uri]
+
+
+async def _keep_running(
+    uri: str, watcher: Watcher, publish: Callable[[str], None], task: "asyncio.Task[None]"
+) -> None:
+    delay = _FIRST_DELAY
+    while True:
+        started = time.monotonic()
+        try:
+            async with contextlib.aclosing(watcher()) as changes:
+                async for _ in changes:
+                    publish(uri)
+                    # A generator that never waits must not hold the loop.
+                    await asyncio.sleep(0)
+            return
+        except Exception:
+            logger.exception("The watcher of %s failed", uri)
+            if task.cancelling():
+                return
+        if time.monotonic() - started > _LONGEST_DELAY:
+            delay = _FIRST_DELAY
+        await asyncio.sleep(delay)
+        delay = min(2 * delay, _LONGEST_DELAY)
+        # The resource may have changed while nothing watched it.
+        publish(uri)

@@ -1,0 +1,54 @@
+"""Prompts: functions that return messages."""
+
+from collections.abc import Callable
+from typing import Any
+
+from mcpwire._protocol.codes import bad_params
+from mcpwire._protocol.framing import Object
+from mcpwire._server.catalog import Catalog, Entry, arguments_of
+from mcpwire._server.context import Context
+from mcpwire._server.functions import BadArguments, Signature, as_async
+from mcpwire._server.results import text_block, to_block
+from mcpwire._server.tools import CommonOptions, common_listing
+from mcpwire.types import GetPromptResult, PromptMessage
+
+
+class Prompt(Entry):
+    def __init__(self, function: Callable[..., Any], options: CommonOptions) -> None:
+        self.signature = Signature(function)
+        self.run = as_async(function, thread=options.get("thread", True))
+        schema = self.signature.schema
+        listing = common_listing(function, self.signature, options, CommonOptions)
+        listing["arguments"] = [
+            {"name": name, "required": name in schema.get("required", ())}
+            | {key: field[key] for key in ("title", "description") if key in field}
+            for name, field in schema["properties"].items()
+        ]
+        super().__init__(listing["name"], listing, options.get("scopes", ()))
+
+
+class Prompts(Catalog[Prompt]):
+    async def render(self, ctx: Context[Any]) -> Object:
+        prompt = self.get(ctx.params.get("name"), ctx)
+        try:
+            arguments = prompt.signature.bind(arguments_of(ctx), ctx)
+        except BadArguments as error:
+            raise bad_params(f"Invalid arguments for {prompt.key}: {error}") from None
+        value = await prompt.run(**arguments)
+        if isinstance(value, GetPromptResult):
+            return value._wire()
+        items = value if isinstance(value, list | tuple) else [value]
+        result: Object = {"messages": [_to_message(item) for item in items]}
+        if "description" in prompt.listing:
+            result["description"] = prompt.listing["description"]
+        return result
+
+
+def _to_message(item: Any) -> Object:
+    if isinstance(item, dict) and "role" in item:
+        if isinstance(item.get("content"), str):
+            item = item | {"content": text_block(item["content"])}
+        item = PromptMessage.model_validate(item)
+    if isinstance(item, PromptMessage):
+        return item._wire()
+    return {"role": "user", "content": to_block(item)}

@@ -1,0 +1,109 @@
+"""Resources, fixed or by template, and the generators that watch them."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from mcpwire._protocol.codes import bad_params
+from mcpwire._protocol.framing import Object
+from mcpwire._push.watchers import Watcher
+from mcpwire._server.catalog import Catalog, Entry
+from mcpwire._server.context import Context
+from mcpwire._server.functions import BadArguments, Signature, as_async
+from mcpwire._server.results import guess_mime_type, resource_result
+from mcpwire._server.templates import Template, checked_uri
+from mcpwire._server.tools import CommonOptions, common_listing
+from mcpwire.errors import ResourceNotFoundError
+from mcpwire.types import Annotations, CacheHint
+
+
+class ResourceOptions(CommonOptions, total=False):
+    mime_type: str
+    annotations: Annotations | Object
+    size: int
+    cache: CacheHint
+
+
+def _signature_for(template: Template, function: Callable[..., Any]) -> Signature:
+    signature = Signature(function)
+    if extra := set(template.names) - signature.schema["properties"].keys():
+        raise TypeError(f"it has no parameter for {sorted(extra)} of {template.text!r}")
+    if missing := set(signature.schema.get("required", ())) - set(template.names):
+        raise TypeError(f"{template.text!r} has no variable for its parameters {sorted(missing)}")
+    return signature
+
+
+class Resource(Entry):
+    def __init__(self, uri: str, function: Callable[..., Any], options: ResourceOptions) -> None:
+        self.template = Template(uri)
+        self.signature = _signature_for(self.template, function)
+        self.run = as_async(function, thread=options.get("thread", True))
+        self.mime_type = options.get("mime_type") or guess_mime_type(self.signature.returns)
+        self.cache = options.get("cache")
+        annotations = options.get("annotations")
+        listing = common_listing(function, self.signature, options, ResourceOptions) | {
+            "uriTemplate" if self.template.names else "uri": uri,
+            "mimeType": self.mime_type,
+            "size": options.get("size"),
+            "annotations": Annotations.model_validate(annotations) if annotations else None,
+        }
+        super().__init__(uri, listing, options.get("scopes", ()))
+
+
+class Resources:
+    def __init__(self, changed: Callable[[], None]) -> None:
+        self.fixed = Catalog[Resource]("resource", "resources", changed)
+        self.templates = Catalog[Resource]("resource template", "resourceTemplates", changed)
+        self._watchers: dict[str, tuple[Template, Signature, Callable[..., Any]]] = {}
+
+    def catalog_for(self, uri: str) -> Catalog[Resource]:
+        return self.templates if "{" in uri else self.fixed
+
+    def find(self, uri: str, ctx: Context[Any]) -> tuple[Resource, dict[str, str]] | None:
+        """The resource at `uri`, and its variables. Refuses a caller without its scopes."""
+        if uri in self.fixed.entries:
+            return self.fixed.get(uri, ctx), {}
+        for resource in list(self.templates.entries.values()):
+            if (values := resource.template.match(uri)) is not None:
+                ctx._require_scopes(resource.scopes)
+                return resource, values
+        return None
+
+    async def read(self, ctx: Context[Any]) -> Object:
+        uri = checked_uri(ctx.params.get("uri"))
+        if (found := self.find(uri, ctx)) is None:
+            raise ResourceNotFoundError
+        resource, values = found
+        try:
+            arguments = resource.signature.bind(values, ctx)
+        except BadArguments as error:
+            raise bad_params(f"Invalid values for {resource.key}: {error}") from None
+        result = resource_result(uri, await resource.run(**arguments), resource.mime_type)
+        if resource.cache is not None:
+            result |= {"ttlMs": resource.cache.ttl_ms, "cacheScope": resource.cache.scope}
+        return result
+
+    async def admit(self, uri: str, ctx: Context[Any]) -> None:
+        self.find(uri, ctx)
+
+    def add_watcher(self, uri: str, function: Callable[..., Any]) -> None:
+        if not inspect.isasyncgenfunction(function):
+            raise TypeError("it must be an async generator, which yields at each change")
+        if uri in self._watchers:
+            raise ValueError(f"{uri!r} already has a watcher")
+        template = Template(uri)
+        signature = _signature_for(template, function)
+        if signature.context_name is not None:
+            raise TypeError("it serves many clients, so it has no Context")
+        self._watchers[uri] = (template, signature, function)
+
+    def find_watcher(self, uri: str) -> Watcher | None:
+        exact = [self._watchers[uri]] if uri in self._watchers else []
+        for template, signature, function in (*exact, *self._watchers.values()):
+            if (values := template.match(uri)) is not None:
+                try:
+                    return functools.partial(function, **signature.bind(values, None))
+                except BadArguments:
+                    continue
+        return None

@@ -1,0 +1,159 @@
+"""Turns what a function returns into content and structured results."""
+
+import base64
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, get_args
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic_core import PydanticSerializationError, SchemaSerializer, core_schema
+
+from mcpwire._protocol import framing
+from mcpwire._protocol.adapt import wrap_schema
+from mcpwire._protocol.framing import EncodeError, Object
+from mcpwire._server.hints import alternatives, is_subclass
+from mcpwire._server.schemas import compile_schema, describe, schema_of
+from mcpwire.types import (
+    BlobResourceContents,
+    CallToolResult,
+    ContentBlock,
+    ReadResourceResult,
+    TextResourceContents,
+)
+
+BLOCKS: tuple[type, ...] = get_args(ContentBlock)
+_ANY = SchemaSerializer(core_schema.any_schema())
+
+
+def text_block(text: str) -> Object:
+    return {"type": "text", "text": text}
+
+
+def tool_failure(text: str) -> Object:
+    return {"content": [text_block(text)], "isError": True}
+
+
+def to_json(value: Any, serializer: Any = _ANY) -> tuple[Any, str]:
+    """A value as plain data, and as text for a model to read."""
+    try:
+        plain = serializer.to_python(value, mode="json", by_alias=True, warnings=False)
+    except (PydanticSerializationError, ValueError) as error:
+        raise EncodeError(str(error)) from None
+    if type(plain) is str:
+        return plain, plain
+    text = framing.encode(plain).decode()
+    # Both libraries write such a number as null, without a word.
+    if "null" in text:
+        _refuse_non_finite(serializer.to_python(value, warnings=False), "result")
+    return plain, text
+
+
+def _refuse_non_finite(value: Any, path: str) -> None:
+    if isinstance(value, float) and not math.isfinite(value):
+        name = "NaN" if math.isnan(value) else "infinite"
+        raise EncodeError(f"{path} is {name}, which JSON cannot carry")
+    if isinstance(value, dict | list | tuple | set | frozenset):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _refuse_non_finite(item, f"{path}.{key}")
+
+
+def to_block(value: Any) -> Object:
+    if isinstance(value, BLOCKS):
+        block: Object = value._wire()  # type: ignore[attr-defined]
+        return block
+    return text_block(to_json(value)[1])
+
+
+def infer_result(value: Any, *, structured: bool = True) -> Object:
+    """The tool result for a value that has no declared shape."""
+    if type(value) is str:
+        return {"content": [{"type": "text", "text": value}]}
+    if value is None:
+        return {"content": []}
+    if isinstance(value, CallToolResult):
+        return value._wire()
+    items = value if isinstance(value, list | tuple) else [value]
+    if any(isinstance(item, BLOCKS) for item in items):
+        return {"content": [to_block(item) for item in items]}
+    plain, text = to_json(value)
+    if structured and type(plain) is dict:
+        return {"content": [text_block(text)], "structuredContent": plain}
+    return {"content": [text_block(text)]}
+
+
+def _holds_content(hint: Any) -> bool:
+    return is_subclass(hint, (*BLOCKS, CallToolResult)) or any(map(_holds_content, get_args(hint)))
+
+
+class Output:
+    """A tool's declared result."""
+
+    def __init__(self, hint: Any, written: Object | None, structured: bool | None) -> None:
+        self.schema = written
+        self._structured = structured is not False
+        self._check = None if written is None else compile_schema(written)
+        self._adapter: TypeAdapter[Any] | None = None
+        self._wrapped = False
+        # Text is not repeated as a structured value, which would double it on the wire.
+        shapeless = (Any, object, type(None), bytes) + (() if structured else (str,))
+        if written is None and self._structured:
+            if _holds_content(hint) or all(each in shapeless for each in alternatives(hint)):
+                if structured:
+                    raise TypeError("structured_output=True needs a return type that is data")
+                return
+            self._adapter = TypeAdapter(hint)
+            schema = schema_of(self._adapter, "serialization")
+            self._wrapped = schema.get("type") != "object"
+            self.schema = wrap_schema(schema) if self._wrapped else schema
+
+    def result(self, value: Any) -> Object:
+        if self.schema is None:
+            return infer_result(value, structured=self._structured)
+        if isinstance(value, CallToolResult):
+            if value.is_error:
+                return value._wire()
+            inner = value.structured_content
+            inner = inner.get("result") if self._wrapped and isinstance(inner, dict) else inner
+            return value._wire() | {"structuredContent": self.result(inner)["structuredContent"]}
+        if self._adapter is None:
+            plain, text = to_json(value)
+            problems = self._check(plain) if self._check else ""
+            if problems:
+                raise EncodeError(f"it does not match the output schema: {problems}")
+        else:
+            try:
+                value = self._adapter.validator.validate_python(value, by_name=True)
+            except ValidationError as error:
+                raise EncodeError(f"it does not match the return type: {describe(error)}") from None
+            plain, text = to_json(value, self._adapter.serializer)
+        structured = {"result": plain} if self._wrapped else plain
+        return {"content": [text_block(text)], "structuredContent": structured}
+
+
+def guess_mime_type(hint: Any) -> str | None:
+    if hint is str:
+        return "text/plain"
+    if hint is bytes:
+        return "application/octet-stream"
+    is_data = is_subclass(hint, (Mapping, BaseModel)) or dataclasses.is_dataclass(hint)
+    is_contents = is_subclass(hint, (*_CONTENTS, ReadResourceResult))
+    return "application/json" if is_data and not is_contents else None
+
+
+_CONTENTS = (TextResourceContents, BlobResourceContents)
+
+
+def resource_result(uri: str, value: Any, mime_type: str | None) -> Object:
+    if isinstance(value, ReadResourceResult):
+        return value._wire()
+    items = value if isinstance(value, list | tuple) else [value]
+    if items and all(isinstance(item, _CONTENTS) for item in items):
+        return {"contents": [item._wire() for item in items]}
+    if isinstance(value, str):
+        default, body = "text/plain", {"text": value}
+    elif isinstance(value, bytes | bytearray | memoryview):
+        default, body = "application/octet-stream", {"blob": base64.b64encode(value).decode()}
+    else:
+        default, body = "application/json", {"text": framing.encode(to_json(value)[0]).decode()}
+    return {"contents": [{"uri": uri, "mimeType": mime_type or default, **body}]}

@@ -1,0 +1,142 @@
+"""JSON Schemas: published in the plain form that hosts accept, or hand-written and enforced."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
+
+from mcpwire._protocol.framing import Object
+
+_MAX_PROBLEMS = 50
+_NULL = {"type": "null"}
+_ONE_SCHEMA = ("items", "additionalProperties", "propertyNames", "contains", "not")
+_SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
+_SCHEMA_MAPS = ("properties", "patternProperties")
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    """A title that repeats the field's name costs the model tokens and tells it nothing."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def emit_warning(self, kind: Any, detail: str) -> None:
+        """A default with no JSON form is simply not published."""
+
+
+def schema_of(adapter: TypeAdapter[Any], mode: JsonSchemaMode) -> Object:
+    """Several hosts reject `$ref`, so only what refers to itself stays a reference."""
+    schema = adapter.json_schema(mode=mode, schema_generator=_WithoutTitles)
+    definitions = schema.pop("$defs", {})
+    cyclic: Object = {}
+
+    def inline(node: Any, within: tuple[str, ...]) -> Any:
+        if not isinstance(node, dict):
+            return node
+        node = dict(node)
+        name = node.get("$ref", "").removeprefix("#/$defs/")
+        if name in within or name in cyclic:
+            if name not in cyclic:
+                cyclic[name] = {}
+                cyclic[name] = inline(definitions[name], (name,))
+        elif name in definitions:
+            del node["$ref"]
+            target = {k: v for k, v in definitions[name].items() if (k, v) != ("title", name)}
+            return inline(target | node, (*within, name))
+        # Its mapping points at the definitions, and `const` already tells the choices apart.
+        node.pop("discriminator", None)
+        for key in node.keys() & _ONE_SCHEMA:
+            node[key] = inline(node[key], within)
+        for key in node.keys() & _SCHEMA_LISTS:
+            node[key] = [inline(item, within) for item in node[key]]
+        for key in node.keys() & _SCHEMA_MAPS:
+            node[key] = {field: inline(item, within) for field, item in node[key].items()}
+        if mode == "validation":
+            for field in node.get("properties", {}).keys() - node.get("required", ()):
+                node["properties"][field] = _without_null(node["properties"][field])
+        return node
+
+    result: Object = inline(schema, ())
+    result.pop("title", None)
+    return result | {"$defs": cyclic} if cyclic else result
+
+
+def _without_null(field: Any) -> Any:
+    """Leaving an optional field out says the same as null, and every host understands it."""
+    if not isinstance(field, dict) or _NULL not in field.get("anyOf", ()):
+        return field
+    others = [option for option in field["anyOf"] if option != _NULL]
+    rest = {k: v for k, v in field.items() if k != "anyOf" and (k, v) != ("default", None)}
+    return (others[0] if len(others) == 1 else {"anyOf": others}) | rest
+
+
+def may_be_text(schema: Any) -> bool:
+    if not isinstance(schema, dict):
+        return True
+    if options := schema.get("anyOf") or schema.get("oneOf"):
+        return any(map(may_be_text, options))
+    if "enum" in schema:
+        return any(isinstance(choice, str) for choice in schema["enum"])
+    return "string" in schema["type"] if "type" in schema else "$ref" not in schema
+
+
+def describe(error: ValidationError) -> str:
+    """Names each field. The values stay out, since they may be huge or secret."""
+    problems = error.errors(include_url=False, include_input=False, include_context=False)
+    return _join((problem["loc"], problem["msg"]) for problem in problems)
+
+
+def _join(problems: Iterator[tuple[Any, str]]) -> str:
+    return "; ".join(
+        f"{'.'.join(map(str, path))[:200]}: {text[:300]}" if path else text[:300]
+        for path, text in itertools.islice(problems, _MAX_PROBLEMS)
+    )
+
+
+def compile_schema(schema: Object) -> Callable[[Any], str]:
+    """A check that returns what is wrong with a value, or "". ValueError if `schema` is bad."""
+    from jsonschema import Draft202012Validator, SchemaError, validators
+    from referencing import Registry
+    from referencing.jsonschema import DRAFT202012, specification_with
+
+    dialect = schema.get("$schema")
+    default: Any = None if dialect else Draft202012Validator
+    validator_class = validators.validator_for(schema, default=default)
+    if validator_class is None:
+        raise ValueError(f"the JSON Schema dialect {dialect!r} is not supported")
+    try:
+        validator_class.check_schema(schema)
+    except SchemaError as error:
+        raise ValueError(f"the schema is invalid at {error.json_path}: {error.message}") from None
+    # An empty registry has no way to fetch anything.
+    registry: Any = Registry()
+    root = specification_with(dialect or "", default=DRAFT202012).create_resource(schema)
+    _check_references(root, registry.resolver_with_root(root))
+    validator = validator_class(schema, registry=registry)
+
+    def check(value: Any) -> str:
+        return _join((e.absolute_path, _brief(e.message)) for e in validator.iter_errors(value))
+
+    return check
+
+
+def _brief(message: str) -> str:
+    # These messages open with the whole value and end with what is wrong with it.
+    return message if len(message) <= 300 else f"{message[:100]} ... {message[-190:]}"
+
+
+def _check_references(resource: Any, resolver: Any) -> None:
+    from referencing.exceptions import Unresolvable
+
+    contents = resource.contents
+    for keyword in ("$ref", "$dynamicRef"):
+        if isinstance(contents, dict) and keyword in contents:
+            try:
+                resolver.lookup(contents[keyword])
+            except Unresolvable:
+                problem = f"{keyword} {contents[keyword]!r} is not in the schema"
+                raise ValueError(f"{problem}, and remote references are never fetched") from None
+    for child in resource.subresources():
+        _check_references(child, resolver.in_subresource(child))

@@ -1,0 +1,52 @@
+"""Request state that passes through the client: encrypted, authenticated and short-lived."""
+
+import base64
+import functools
+import hashlib
+import time
+from collections.abc import Sequence
+
+from cryptography.fernet import Fernet, InvalidToken, MultiFernet
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+from mcpwire._protocol import framing
+from mcpwire._protocol.codes import bad_params
+from mcpwire._protocol.framing import Object
+
+_FORMAT = "v1."
+
+
+@functools.lru_cache(maxsize=16)
+def _cipher(secret: str) -> Fernet:
+    key = HKDF(SHA256(), 32, salt=None, info=b"mcpwire request state").derive(secret.encode())
+    return Fernet(base64.urlsafe_b64encode(key))
+
+
+def fingerprint(*values: object) -> str:
+    return hashlib.sha256(framing.encode(values, sort_keys=True)).hexdigest()[:32]
+
+
+def seal(state: Object, binding: str, secrets: Sequence[str], lifetime: float) -> str:
+    envelope = {"state": state, "binding": binding, "expires": time.time() + lifetime}
+    return _FORMAT + _cipher(secrets[0]).encrypt(framing.encode(envelope)).decode()
+
+
+def unseal(sealed: object, binding: str, secrets: Sequence[str]) -> Object:
+    if not isinstance(sealed, str) or not sealed.startswith(_FORMAT):
+        raise bad_params("The requestState was not issued by this server")
+    token = sealed.removeprefix(_FORMAT).encode()
+    try:
+        # Base64 decoding forgives stray characters, which would hide a change.
+        if base64.urlsafe_b64encode(base64.urlsafe_b64decode(token)) != token:
+            raise InvalidToken
+        plain = MultiFernet(map(_cipher, secrets)).decrypt(token)
+    except (InvalidToken, ValueError):
+        raise bad_params("The requestState was altered, or sealed with another key") from None
+    envelope = framing.decode(plain, max_depth=1024)
+    if envelope["binding"] != binding:
+        raise bad_params("The requestState belongs to another caller or another request")
+    if envelope["expires"] < time.time():
+        raise bad_params("The requestState has expired; send the request again without it")
+    state: Object = envelope["state"]
+    return state

@@ -1,0 +1,71 @@
+"""A span and a duration for each request, named by OpenTelemetry's conventions for MCP."""
+
+import time
+from typing import TYPE_CHECKING, Any
+
+from opentelemetry import context, metrics, propagate, trace
+
+from mcpwire._protocol.codes import INTERNAL_ERROR
+from mcpwire._protocol.framing import Object
+from mcpwire._server.context import Context
+from mcpwire._version import __version__
+from mcpwire.errors import MCPError
+
+if TYPE_CHECKING:
+    from mcpwire._server.middleware import Handler
+
+_NAMED = {"tools/call": "gen_ai.tool.name", "prompts/get": "gen_ai.prompt.name"}
+_CARRIED = ("traceparent", "tracestate", "baggage")
+
+
+def is_configured() -> bool:
+    """The API's own providers are placeholders."""
+    providers = (trace.get_tracer_provider(), metrics.get_meter_provider())
+    placeholders = ("opentelemetry.trace", "opentelemetry.metrics")
+    return not all(type(each).__module__.startswith(placeholders) for each in providers)
+
+
+class Telemetry:
+    def __init__(self) -> None:
+        self._tracer = trace.get_tracer("mcpwire", __version__)
+        self._duration = metrics.get_meter("mcpwire", __version__).create_histogram(
+            "mcp.server.operation.duration",
+            unit="s",
+            description="The time from a request's arrival to its result",
+            explicit_bucket_boundaries_advisory=[0.001, 0.005, 0.02, 0.1, 0.5, 2, 10, 60, 300],
+        )
+
+    async def __call__(self, ctx: Context[Any], call_next: "Handler") -> Object:
+        # What a client can make up stays out of the labels, whose number must be bounded.
+        method = ctx.method if ctx.method in ctx._host.engine.methods else "_OTHER"
+        labels = {"mcp.method.name": method, "mcp.protocol.version": ctx.protocol_version}
+        subject = {_NAMED[method]: str(ctx.params.get("name"))[:128]} if method in _NAMED else {}
+        carrier = {key: ctx.meta[key] for key in _CARRIED if type(ctx.meta.get(key)) is str}
+        attached = context.attach(propagate.extract(carrier, context.get_current()))
+        started = time.perf_counter()
+        try:
+            with self._tracer.start_as_current_span(
+                " ".join((method, *subject.values())),
+                kind=trace.SpanKind.SERVER,
+                attributes={**labels, **subject, "jsonrpc.request.id": str(ctx.request_id)},
+                # An exception's text may quote arguments.
+                record_exception=False,
+                set_status_on_exception=False,
+            ) as span:
+                try:
+                    result = await call_next(ctx)
+                    labels |= subject
+                    if result.get("isError"):
+                        labels["error.type"] = "tool_error"
+                    return result
+                except Exception as error:
+                    code = error.code if isinstance(error, MCPError) else INTERNAL_ERROR
+                    labels["error.type"] = str(code)
+                    raise
+                finally:
+                    if "error.type" in labels:
+                        span.set_attribute("error.type", labels["error.type"])
+                        span.set_status(trace.StatusCode.ERROR)
+                    self._duration.record(time.perf_counter() - started, labels)
+        finally:
+            context.detach(attached)
