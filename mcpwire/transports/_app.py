@@ -1,0 +1,185 @@
+"""The ASGI app that the three network transports share."""
+
+import contextlib
+import functools
+import traceback
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Any
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from mcpwire._protocol import framing
+from mcpwire._protocol.codes import INVALID_REQUEST, Refusal, bad_request, over_limit, shutting_down
+from mcpwire._session.host import Host, Service
+from mcpwire._session.session import Source
+from mcpwire.errors import MCPError
+from mcpwire.transports import _bearer, _guard, _signals, _websocket
+from mcpwire.transports._bearer import WELL_KNOWN
+from mcpwire.transports._http import ClientGone, read_headers, refuse, respond, route_path
+from mcpwire.transports._sse import Sse
+from mcpwire.transports._streamable import Streamable
+
+if TYPE_CHECKING:
+    from starlette.applications import Starlette
+
+
+class Network:
+    """The network transports' state on one host, whichever apps it is mounted in."""
+
+    def __init__(self, host: Host) -> None:
+        self.connections = 0
+        self.streamable = Streamable(host)
+        self.sse = Sse(host)
+        _signals.drain_on_exit_signal(host)
+
+
+class Endpoint:
+    """One route: guards the request, then hands it to its transport."""
+
+    def __init__(self, service: Service, suffix: str) -> None:
+        self._service = service
+        self._suffix = suffix
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service, settings = self._service, self._service.settings
+        headers = read_headers(scope)
+        source = Source(scope, headers, self._suffix)
+        try:
+            try:
+                _guard.check(scope, headers, settings)
+                if scope["type"] == "http":
+                    if b"origin" in headers:
+                        send = _guard.with_cors(send, headers[b"origin"])
+                    if scope["method"] == "OPTIONS":
+                        return await respond(send, 204, headers=_guard.preflight(headers))
+                    if self._suffix == WELL_KNOWN:
+                        return await self._describe(source, send)
+                if settings.verifier is not None:
+                    source.token = await _bearer.authenticate(source, settings.verifier, settings)
+                await self._hand_over(await service.host(), source, receive, send)
+            except MCPError as error:
+                if scope["type"] == "http":
+                    await refuse(send, error)
+                else:
+                    await _websocket.deny(scope, receive, send, error)
+        except (ClientGone, OSError):
+            pass
+
+    async def _describe(self, source: Source, send: Send) -> None:
+        settings = self._service.settings
+        if settings.verifier is None:
+            raise bad_request("This server needs no token", 404)
+        body = framing.encode(_bearer.metadata(source, settings, self._service.name))
+        await respond(send, 200, body)
+
+    async def _hand_over(self, host: Host, source: Source, receive: Receive, send: Send) -> None:
+        method = source.scope.get("method")
+        # While calls wind down, the answers to their questions must still get in.
+        if host.closing and (method != "POST" or not host.sessions):
+            raise shutting_down()
+        network: Network | None = host.extensions.get(Network)
+        if network is None:
+            network = host.extensions[Network] = Network(host)
+        limit = host.limits.max_connections
+        if network.connections >= limit:
+            raise over_limit("Too many open requests and streams", "max_connections", limit, 503)
+        network.connections += 1
+        try:
+            if method is None:
+                await _websocket.serve(host, source, receive, send)
+            elif self._suffix == "/messages" and method == "POST":
+                await network.sse.post(source, receive, send)
+            elif self._suffix == "/messages":
+                raise _not_allowed(method)
+            elif method == "POST":
+                await network.streamable.post(source, receive, send)
+            elif method == "GET" and b"mcp-session-id" in source.headers:
+                await network.streamable.get(source, receive, send)
+            elif method == "GET" and self._suffix == "/sse":
+                await network.sse.open(source, receive, send)
+            elif method == "DELETE" and b"mcp-session-id" in source.headers:
+                await network.streamable.delete(source, send)
+            else:
+                raise _not_allowed(method)
+        finally:
+            network.connections -= 1
+
+
+def _not_allowed(method: str) -> Refusal:
+    message = f"This is an MCP endpoint, which takes POST, not {method}"
+    if method in ("GET", "DELETE"):
+        message += ", unless it has an Mcp-Session-Id. The HTTP+SSE transport is at /sse below it"
+    return Refusal(405, INVALID_REQUEST, message, headers=[(b"allow", b"POST")])
+
+
+def _routes(service: Service, path: str) -> dict[str, ASGIApp]:
+    """Each exact path, without its trailing slash."""
+    if path and not path.startswith("/"):
+        raise ValueError(f"The path must start with a slash: {path!r}")
+    path = path.rstrip("/")
+    suffixes = ("", "/sse", "/messages")
+    routes: dict[str, ASGIApp] = {path + suffix: Endpoint(service, suffix) for suffix in suffixes}
+    if service.settings.verifier is not None:
+        routes[WELL_KNOWN + path] = routes[path + WELL_KNOWN] = Endpoint(service, WELL_KNOWN)
+    return routes
+
+
+class App:
+    def __init__(self, service: Service, path: str) -> None:
+        self._service = service
+        self._routes = _routes(service, path)
+        self._path = path
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._lifespan(receive, send)
+        elif endpoint := self._routes.get(route_path(scope).removesuffix("/")):
+            await endpoint(scope, receive, send)
+        else:
+            error = bad_request(f"Nothing is here. The MCP endpoint is {self._path}", 404)
+            is_http = scope["type"] == "http"
+            deny = functools.partial(_websocket.deny, scope, receive)
+            await (refuse(send, error) if is_http else deny(send, error))
+
+    async def _lifespan(self, receive: Receive, send: Send) -> None:
+        await receive()
+        failed: Message = {"type": "lifespan.startup.failed"}
+        try:
+            async with _serving(self._service):
+                await send({"type": "lifespan.startup.complete"})
+                failed = {"type": "lifespan.shutdown.failed"}
+                await receive()
+        except Exception:
+            await send({**failed, "message": traceback.format_exc()})
+        else:
+            await send({"type": "lifespan.shutdown.complete"})
+
+
+@contextlib.asynccontextmanager
+async def _serving(service: Service) -> AsyncIterator[None]:
+    async with service.running() as host:
+        yield
+        # A call on SSE has no HTTP request of its own for the ASGI server to wait for.
+        if host.closing:
+            await host.drain()
+
+
+def mount(service: Service, app: "Starlette", path: str) -> None:
+    from starlette.routing import BaseRoute, Route, WebSocketRoute
+
+    routes: list[BaseRoute] = []
+    for exact, endpoint in _routes(service, path).items():
+        for each in filter(None, (exact, exact + "/")):
+            routes.append(Route(each, endpoint, include_in_schema=False))
+            if WELL_KNOWN not in each:
+                routes.append(WebSocketRoute(each, endpoint))
+    # First, so that a catch-all, such as static files at "/", does not hide them.
+    app.router.routes[:0] = routes
+    outer = app.router.lifespan_context
+
+    @contextlib.asynccontextmanager
+    async def lifespan(app: Any) -> AsyncIterator[Any]:
+        async with outer(app) as state, _serving(service):
+            yield state
+
+    app.router.lifespan_context = lifespan

@@ -1,0 +1,88 @@
+"""The OAuth resource server: checks tokens, issues challenges and describes itself."""
+
+import logging
+import time
+from collections.abc import Sequence
+from urllib.parse import quote, urlsplit
+
+from mcpwire._protocol.codes import FORBIDDEN, Refusal, unavailable
+from mcpwire._protocol.framing import Object
+from mcpwire._session.session import InsufficientScope, Source
+from mcpwire._session.settings import Settings
+from mcpwire.auth import AccessToken, TokenVerifier
+from mcpwire.errors import MCPError
+from mcpwire.transports._http import mount_point
+
+logger = logging.getLogger("mcpwire")
+
+WELL_KNOWN = "/.well-known/oauth-protected-resource"
+
+
+async def authenticate(source: Source, verifier: TokenVerifier, settings: Settings) -> AccessToken:
+    scheme, _, value = source.headers.get(b"authorization", b"").decode("latin-1").partition(" ")
+    if scheme.lower() != "bearer" or not value.strip():
+        headers = challenge(source, settings)
+        raise Refusal(401, FORBIDDEN, "This server needs a bearer token", headers=headers)
+    try:
+        token = await verifier.verify_token(value.strip())
+    except MCPError:
+        raise
+    except Exception as error:
+        # The exception's text may hold the token.
+        logger.error("The token verifier raised %s", type(error).__name__)
+        logger.debug("The token verifier's traceback", exc_info=True)
+        raise unavailable("The token could not be checked") from None
+    if token is None or (token.expires_at is not None and token.expires_at <= time.time()):
+        headers = challenge(source, settings, "invalid_token")
+        raise Refusal(401, FORBIDDEN, "The token is invalid or has expired", headers=headers)
+    if not set(settings.auth.required_scopes) <= set(token.scopes):
+        refusal = InsufficientScope(settings.auth.required_scopes)
+        refusal.headers = challenge(source, settings, "insufficient_scope")
+        raise refusal
+    return token
+
+
+def challenge(
+    source: Source, settings: Settings, error: str | None = None, scopes: Sequence[str] = ()
+) -> list[tuple[bytes, bytes]]:
+    resource = urlsplit(resource_url(source, settings))
+    path = resource.path.rstrip("/")
+    # Under a prefix, the root of the site may belong to some other app.
+    at_root = not source.scope.get("root_path") and path == quote(_endpoint(source))
+    location = WELL_KNOWN + path if at_root else path + WELL_KNOWN
+    fields = {
+        "error": error,
+        "scope": " ".join(dict.fromkeys([*settings.auth.required_scopes, *scopes])),
+        "resource_metadata": f"{resource.scheme}://{resource.netloc}{location}",
+    }
+    quoted = (f'{key}="{_escape(value)}"' for key, value in fields.items() if value)
+    return [(b"www-authenticate", f"Bearer {', '.join(quoted)}".encode())]
+
+
+def _escape(text: str) -> str:
+    return text.replace("\\", "\\\\").replace('"', '\\"')
+
+
+def _endpoint(source: Source) -> str:
+    return mount_point(source.scope, source.suffix).replace(WELL_KNOWN, "", 1)
+
+
+def resource_url(source: Source, settings: Settings) -> str:
+    if settings.auth.resource_server_url:
+        return str(settings.auth.resource_server_url)
+    scheme = "https" if source.scope.get("scheme") in ("https", "wss") else "http"
+    host = quote(source.headers.get(b"host", b"localhost"), safe=":[]")
+    return f"{scheme}://{host}{quote(_endpoint(source))}"
+
+
+def metadata(source: Source, settings: Settings, name: str) -> Object:
+    auth = settings.auth
+    issuer = auth.issuer_url or getattr(settings.verifier, "issuer", None)
+    fields = {
+        "resource": resource_url(source, settings),
+        "resource_name": name,
+        "authorization_servers": [str(issuer)] if issuer else None,
+        "scopes_supported": list(auth.scopes_supported or auth.required_scopes),
+        "bearer_methods_supported": ["header"],
+    }
+    return {key: value for key, value in fields.items() if value}

@@ -1,0 +1,135 @@
+"""Takes the process's standard streams for the protocol, and reads and writes them."""
+
+import asyncio
+import concurrent.futures
+import functools
+import os
+import select
+import stat
+import sys
+import threading
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+_CHUNK_BYTES = 256 * 1024
+# Seconds from the host's end to ours, if the orderly way out is stuck.
+_ORPHAN_SECONDS = 2.5
+
+
+@dataclass(frozen=True)
+class Wire:
+    source: int
+    sink: int
+
+    @functools.cached_property
+    def is_batch(self) -> bool:
+        """Whether requests come from a file or replies go to one, so that no host waits."""
+        return any(stat.S_ISREG(os.fstat(fd).st_mode) for fd in (self.source, self.sink))
+
+
+@functools.cache
+def claim() -> Wire:
+    """From here on, stdout is stderr and stdin is empty, for Python, C code and children alike."""
+    wire = Wire(os.dup(0), os.dup(1))
+    with open(os.devnull, "rb") as empty:
+        os.dup2(empty.fileno(), 0)
+    os.dup2(2, 1)
+    # What was printed earlier, and is still buffered, goes to stderr as well.
+    sys.stdout.flush()
+    sys.stdout = sys.stderr
+    return wire
+
+
+def _is_pollable(fd: int) -> bool:
+    """Windows pipes, files and terminals need a thread. So does a pipe that stderr shares."""
+    if sys.platform == "win32":
+        return False
+    status = os.fstat(fd)
+    is_stream = stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode)
+    return is_stream and not os.path.samestat(status, os.fstat(2))
+
+
+def _in_thread(function: Callable[..., Any], *args: Any) -> Awaitable[Any]:
+    """A daemon thread, since a pool's would keep the process alive in a read that never ends."""
+    outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    outcome.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            outcome.set_result(function(*args))
+        except OSError as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return asyncio.wrap_future(outcome)
+
+
+async def chunks(wire: Wire) -> AsyncGenerator[bytes, None]:
+    read: Callable[[int], Awaitable[bytes]] = functools.partial(_in_thread, os.read, wire.source)
+    transport = None
+    if _is_pollable(wire.source):
+        reader = asyncio.StreamReader(_CHUNK_BYTES)
+        transport, _ = await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(reader), os.fdopen(os.dup(wire.source), "rb", 0)
+        )
+        read = reader.read
+    try:
+        while chunk := await read(_CHUNK_BYTES):
+            yield chunk
+    except ConnectionError:
+        return
+    finally:
+        if transport is not None:
+            transport.close()
+
+
+def writer(wire: Wire) -> Callable[[bytes], Awaitable[None]]:
+    fd, loop = wire.sink, asyncio.get_running_loop()
+    pollable = _is_pollable(fd)
+    if pollable:
+        os.set_blocking(fd, False)
+
+    async def write(data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            try:
+                written = os.write(fd, rest) if pollable else await _in_thread(os.write, fd, rest)
+                rest = rest[written:]
+            except BlockingIOError:
+                writable = asyncio.Event()
+                loop.add_writer(fd, writable.set)
+                try:
+                    await writable.wait()
+                finally:
+                    loop.remove_writer(fd)
+
+    return write
+
+
+def exit_with_host(wire: Wire) -> None:
+    """End the process soon after nobody can read it any more, even if a tool blocks the loop."""
+    if not hasattr(select, "poll") or wire.is_batch:
+        return
+
+    def watch() -> None:
+        poller = select.poll()
+        poller.register(wire.sink, 0)
+        poller.poll()
+        time.sleep(_ORPHAN_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="mcpwire-host-watch", daemon=True).start()
+
+
+def leave_stuck_threads() -> None:
+    """Python's exit waits for worker threads, and a cancelled tool may never leave its own."""
+
+    def watch() -> None:
+        threading.main_thread().join()
+        time.sleep(1)
+        if any(each.name.startswith(("AnyIO", "asyncio_")) for each in threading.enumerate()):
+            os._exit(0)
+
+    threading.Thread(target=watch, name="mcpwire-exit", daemon=True).start()

@@ -1,0 +1,120 @@
+"""Runs the ASGI app on uvicorn, with settings that suit it."""
+
+import asyncio
+import contextlib
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import uvicorn
+
+from mcpwire._protocol import framing
+from mcpwire._session.host import Service
+from mcpwire._session.settings import Limits
+from mcpwire.transports._app import App
+from mcpwire.transports._guard import is_loopback
+from mcpwire.transports._pipes import leave_stuck_threads
+
+_BACKLOG = 4096
+
+
+def serve(service: Service, host: str, port: int, path: str) -> None:
+    with listen(host, port, service.settings.limits) as listener:
+        run(service, listener, path, lambda: announce(service, listener, path))
+
+
+def run(
+    service: Service, listener: socket.socket, path: str, started: Callable[[], object]
+) -> None:
+    limits = service.settings.limits
+    config = uvicorn.Config(
+        App(service, path),
+        lifespan="on",
+        log_level="warning",
+        access_log=False,
+        server_header=False,
+        backlog=_BACKLOG,
+        # Longer than a proxy's own, so that it never reuses a connection as this side closes it.
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=1,
+        ws_max_size=limits.max_message_bytes,
+        ws_per_message_deflate=False,
+        ws_ping_interval=limits.keepalive_interval,
+        ws_ping_timeout=limits.send_timeout,
+    )
+    try:
+        _Uvicorn(config, service, started).run([listener])
+    finally:
+        leave_stuck_threads()
+
+
+class _Uvicorn(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, service: Service, started: Callable[[], object]):
+        super().__init__(config)
+        self._service = service
+        self._started = started
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._started()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        # Unlike uvicorn's own, this does not raise the signal again: a clean stop exits with 0.
+        self.force_exit = self.should_exit and sig == signal.SIGINT
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # uvicorn would close WebSockets at once, with their calls still running.
+        drained = (await self._service.host()).drain()
+        while not (drained.done() or self.force_exit):
+            await asyncio.wait([drained], timeout=0.1)
+        await super().shutdown(sockets)
+
+
+def listen(host: str, port: int, limits: Limits) -> socket.socket:
+    _allow_many_sockets()
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # ASGI cannot abort a connection, but with this the kernel ends one that takes no data.
+        milliseconds = min(int(limits.send_timeout * 1000) + 1000, 2**31 - 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+    return listener
+
+
+def _allow_many_sockets() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def announce(service: Service, listener: socket.socket, path: str) -> None:
+    address, port = listener.getsockname()[:2]
+    shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+    base = f"{f'[{shown}]' if ':' in shown else shown}:{port}{path.rstrip('/')}"
+    entry: dict[str, Any] = {"type": "http", "url": f"http://{base}"}
+    if service.settings.verifier is not None:
+        entry["headers"] = {"Authorization": "Bearer ${MCPWIRE_TOKEN}"}
+    lines = [
+        f"Serving {service.name}",
+        f"  Streamable HTTP  http://{base}",
+        f"  WebSocket        ws://{base}",
+        f"  SSE              http://{base}/sse",
+        "For a host's config, such as .mcp.json:",
+        "  " + framing.encode({"mcpServers": {service.name: entry}}).decode(),
+    ]
+    print("\n".join(lines), flush=True)
+    if service.settings.verifier is None and not is_loopback(address):
+        print(
+            f"WARNING: listening on {address} with NO AUTHENTICATION. Anyone who can reach port "
+            f"{port} can call every tool. Set MCPWIRE_TOKEN, or bind to 127.0.0.1.",
+            file=sys.stderr,
+            flush=True,
+        )

@@ -1,0 +1,80 @@
+"""stdio: one message on each line, on descriptors that the user's code cannot reach."""
+
+import asyncio
+import contextlib
+import signal
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator
+
+from mcpwire._protocol.framing import LineSplitter
+from mcpwire._session.connection import Connection
+from mcpwire._session.host import Service
+from mcpwire._session.session import Session
+from mcpwire.transports import _pipes
+
+
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    if sys.platform == "win32":
+        return asyncio.new_event_loop()
+    import uvloop
+
+    return uvloop.new_event_loop()
+
+
+def run(service: Service) -> None:
+    wire = _pipes.claim()
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        asyncio.Runner(loop_factory=new_event_loop) as runner,
+    ):
+        runner.run(serve(service, wire))
+
+
+async def serve(service: Service, wire: _pipes.Wire) -> None:
+    limits = service.settings.limits
+    _pipes.exit_with_host(wire)
+    try:
+        async with service.running() as host:
+            connection = Connection(host, patient=True)
+            write = _pipes.writer(wire)
+
+            async def write_lines(batch: list[bytes]) -> None:
+                await write(b"\n".join([*batch, b""]))
+
+            lines = _lines(wire, connection.session)
+            linger = None if wire.is_batch else limits.stdin_grace
+            with _on_sigterm(host.drain):
+                await connection.run(lines, write_lines, linger)
+    finally:
+        _pipes.leave_stuck_threads()
+
+
+@contextlib.contextmanager
+def _on_sigterm(callback: Callable[[], object]) -> Iterator[None]:
+    loop = asyncio.get_running_loop()
+    try:
+        loop.add_signal_handler(signal.SIGTERM, callback)
+    except (NotImplementedError, RuntimeError, ValueError):
+        # Windows has no such signal, and only the main thread can take one.
+        yield
+        return
+    try:
+        yield
+    finally:
+        loop.remove_signal_handler(signal.SIGTERM)
+
+
+async def _lines(wire: _pipes.Wire, session: Session) -> AsyncIterator[list[bytes | None]]:
+    limits = session.limits
+    splitter = LineSplitter(limits.max_message_bytes)
+    async with contextlib.aclosing(_pipes.chunks(wire)) as chunks:
+        async for chunk in chunks:
+            if not wire.is_batch:
+                yield splitter.feed(chunk)
+                continue
+            # Nobody is there to retry a refusal, so a file is read only as fast as it is served.
+            for line in splitter.feed(chunk):
+                await session.wait_below(limits.max_in_flight + session.listens)
+                await session.outbox.room()
+                yield [line]
+    yield splitter.feed(b"\n")
