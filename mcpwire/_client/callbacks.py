@@ -1,0 +1,127 @@
+"""Hands what a server says and asks to the user's callbacks."""
+
+import asyncio
+import inspect
+import logging
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from pydantic import BaseModel, ValidationError
+
+from mcpwire._client.link import LOG, PROGRESS, Ear
+from mcpwire._protocol.adapt import ELICIT, LIST_ROOTS, SAMPLE
+from mcpwire._protocol.codes import bad_params
+from mcpwire._protocol.framing import Object
+from mcpwire.errors import MCPError
+from mcpwire.types import (
+    CreateMessageRequestParams,
+    CreateMessageResult,
+    ElicitRequestParams,
+    ElicitResult,
+    ErrorData,
+    ListRootsResult,
+    LoggingMessageNotificationParams,
+)
+
+logger = logging.getLogger("mcpwire")
+
+Callback: TypeAlias = Callable[..., Any]
+
+_MAX_BACKLOG = 100_000
+_QUESTIONS: dict[str, tuple[type[BaseModel] | None, type[BaseModel]]] = {
+    ELICIT: (ElicitRequestParams, ElicitResult),
+    SAMPLE: (CreateMessageRequestParams, CreateMessageResult),
+    LIST_ROOTS: (None, ListRootsResult),
+}
+
+
+async def _call(callback: Callback, *arguments: Any) -> Any:
+    result = callback(*arguments)
+    return await result if inspect.isawaitable(result) else result
+
+
+class Relay:
+    """Runs callbacks in order, away from the reader, which must never wait for them."""
+
+    def __init__(self) -> None:
+        self._backlog: deque[tuple[Callback, tuple[Any, ...]]] = deque(maxlen=_MAX_BACKLOG)
+        self._worker: asyncio.Task[None] | None = None
+
+    def put(self, callback: Callback, *arguments: Any) -> None:
+        self._backlog.append((callback, arguments))
+        if self._worker is None or self._worker.done():
+            self._worker = asyncio.create_task(self._work())
+
+    async def _work(self) -> None:
+        while self._backlog:
+            callback, arguments = self._backlog.popleft()
+            try:
+                await _call(callback, *arguments)
+            except Exception:
+                logger.exception("A callback failed")
+
+    async def finish(self) -> None:
+        if self._worker is not None:
+            await self._worker
+
+    def stop(self) -> None:
+        if self._worker is not None:
+            self._worker.cancel()
+
+
+class Callbacks(Ear):
+    def __init__(
+        self,
+        client: object,
+        answerers: Mapping[str, Callback | None],
+        on_log: Callback | None,
+        on_message: Callback | None,
+    ) -> None:
+        self.answerers = {method: each for method, each in answerers.items() if each is not None}
+        self.on_message = on_message
+        self.relay = Relay()
+        self._client = client
+        self._on_log = on_log
+
+    def notified(self, method: str, params: Object) -> None:
+        if method == LOG and (on_log := self._on_log) is not None:
+            self.relay.put(lambda: on_log(LoggingMessageNotificationParams.model_validate(params)))
+        elif self.on_message is not None:
+            self.relay.put(self.on_message, method, params)
+
+    async def asked(self, method: str, params: Object) -> Object:
+        if method not in self.answerers:
+            return await super().asked(method, params)
+        question, result_type = _QUESTIONS[method]
+        try:
+            arguments = () if question is None else (question.model_validate(params),)
+        except ValidationError as error:
+            raise bad_params(f"The server's {method} is malformed: {error}") from None
+        answer = await _call(self.answerers[method], self._client, *arguments)
+        if isinstance(answer, ErrorData):
+            raise MCPError(answer.code, answer.message, answer.data)
+        result = result_type.model_validate(answer).model_dump(mode="json", exclude_none=True)
+        if method == ELICIT and result["action"] == "accept" and "requestedSchema" in params:
+            fields = params["requestedSchema"].get("properties", {})
+            defaults = {name: each["default"] for name, each in fields.items() if "default" in each}
+            result["content"] = defaults | result.get("content", {})
+        return result
+
+
+class ProgressEar(Ear):
+    wants_progress = True
+
+    def __init__(self, callback: Callback, others: Ear) -> None:
+        self.relay = Relay()
+        self._callback = callback
+        self._others = others
+
+    def notified(self, method: str, params: Object) -> None:
+        if method == PROGRESS:
+            self.relay.put(self._callback, *map(params.get, ("progress", "total", "message")))
+        else:
+            self._others.notified(method, params)
+
+    async def asked(self, method: str, params: Object) -> Object:
+        return await self._others.asked(method, params)

@@ -1,0 +1,283 @@
+"""The client that users hold."""
+
+import asyncio
+import contextlib
+import functools
+import os
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+
+import anyio
+from pydantic import BaseModel, ValidationError
+
+from mcpwire import types
+from mcpwire._client.callbacks import Callback, Callbacks, ProgressEar
+from mcpwire._client.dial import dials
+from mcpwire._client.follow import Follower
+from mcpwire._client.link import Link
+from mcpwire._client.opening import MODES
+from mcpwire._client.remote import Remote
+from mcpwire._client.rounds import until_complete
+from mcpwire._protocol.adapt import ELICIT, LIST_ROOTS, SAMPLE
+from mcpwire._protocol.codes import INTERNAL_ERROR
+from mcpwire._protocol.framing import Object
+from mcpwire._protocol.revisions import SERVER_INFO_KEY
+from mcpwire._protocol.topics import LIST_TOPICS, is_uri
+from mcpwire._session.settings import MIB, Limits
+from mcpwire._version import __version__
+from mcpwire.errors import ConnectionClosedError, MCPError
+
+if TYPE_CHECKING:
+    from mcpwire._front.base import BaseServer
+
+Result = TypeVar("Result", bound=BaseModel)
+
+
+class Client:
+    """A connection to a URL, to a command that it launches, or to a Server in memory."""
+
+    def __init__(
+        self,
+        server: "str | Sequence[str | os.PathLike[str]] | BaseServer",
+        *,
+        mode: str = "auto",
+        transport: Literal["http", "sse"] | None = None,
+        headers: Mapping[str, str] | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        read_timeout_seconds: float | None = None,
+        elicitation_callback: Callback | None = None,
+        sampling_callback: Callback | None = None,
+        list_roots_callback: Callback | None = None,
+        logging_callback: Callback | None = None,
+        log_level: types.LoggingLevel | None = None,
+        message_handler: Callback | None = None,
+        client_info: types.Implementation | None = None,
+        capabilities: Object | None = None,
+        input_required_max_rounds: int = 16,
+        max_message_bytes: int = 64 * MIB,
+    ) -> None:
+        if mode not in MODES:
+            raise ValueError(f"mode must be one of {', '.join(MODES)}, not {mode!r}")
+        limits = Limits(max_message_bytes=max_message_bytes, max_depth=512)
+        answerers = {
+            ELICIT: elicitation_callback,
+            SAMPLE: sampling_callback,
+            LIST_ROOTS: list_roots_callback,
+        }
+        self._callbacks = Callbacks(self, answerers, logging_callback, message_handler)
+        self._timeout = read_timeout_seconds
+        self._max_rounds = input_required_max_rounds
+        info = client_info._wire() if client_info else {"name": "mcpwire", "version": __version__}
+        ways = dials(server, transport, headers or {}, env or {}, cwd, limits)
+        self._new_remote = functools.partial(Remote, ways, mode, info)
+        self._log_level = log_level or ("debug" if logging_callback else None)
+        self._listens = any((*answerers.values(), logging_callback, message_handler))
+        implied = {
+            "elicitation": {"form": {}, "url": {}} if elicitation_callback else None,
+            "sampling": {} if sampling_callback else None,
+            "roots": {} if list_roots_callback else None,
+        }
+        self._capabilities = _present(implied | (capabilities or {}))
+        self._remote = self._new_remote()
+        self._remote.closed = True
+
+    async def __aenter__(self) -> Self:
+        if not self._remote.closed:
+            raise RuntimeError("The client is already open")
+        self._remote = remote = self._new_remote()
+        remote.ear, remote.capabilities = self._callbacks, self._capabilities
+        remote.log_level, remote.listens = self._log_level, self._listens
+        try:
+            link = await remote.link()
+            if self._callbacks.on_message is not None and link.revision.stateless:
+                await self._follow_lists()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def _follow_lists(self) -> None:
+        """A session is told of list changes unasked; a stateless client must listen for them."""
+        for kind, topic in LIST_TOPICS.items():
+            if self.server_capabilities.get(kind, {}).get("listChanged"):
+                follower = self._remote.follow(topic)
+                follower.on_change = lambda topic: self._callbacks.notified(topic, {})
+                with contextlib.suppress(MCPError):
+                    await follower.established()
+
+    async def __aexit__(self, *_: object) -> None:
+        # A child process must be reaped even when the block was cancelled.
+        with anyio.CancelScope(shield=True):
+            await self._remote.aclose()
+        self._callbacks.relay.stop()
+
+    @property
+    def _link(self) -> Link:
+        if self._remote.current is None:
+            raise ConnectionClosedError("The client is not open; use it in `async with`")
+        return self._remote.current
+
+    @property
+    def protocol_version(self) -> str:
+        return self._link.revision.version
+
+    @property
+    def server_info(self) -> types.Implementation | None:
+        said = self._link.introduction
+        info = said.get("serverInfo") or said.get("_meta", {}).get(SERVER_INFO_KEY)
+        return _read(types.Implementation, {"version": "", **info}) if info else None
+
+    @property
+    def server_capabilities(self) -> Object:
+        return dict(self._link.introduction.get("capabilities", {}))
+
+    @property
+    def instructions(self) -> str | None:
+        return self._link.introduction.get("instructions")
+
+    async def request(
+        self,
+        method: str,
+        params: Object | None = None,
+        read_timeout_seconds: float | None = None,
+        progress_callback: Callback | None = None,
+    ) -> Object:
+        """Any request, with its result as plain data. The server's questions are answered."""
+        remote = self._remote
+        ear = None if progress_callback is None else ProgressEar(progress_callback, remote)
+        send = functools.partial(remote.request, method, ear=ear)
+        try:
+            async with self._deadline(method, read_timeout_seconds):
+                result = await until_complete(send, params or {}, remote, self._max_rounds)
+                if ear is not None:
+                    await ear.relay.finish()
+                return result
+        finally:
+            if ear is not None:
+                ear.relay.stop()
+
+    def _deadline(
+        self, method: str, seconds: float | None = None
+    ) -> contextlib.AbstractAsyncContextManager[object]:
+        seconds = self._timeout if seconds is None else seconds
+        return contextlib.nullcontext() if seconds is None else _within(seconds, method)
+
+    async def notify(self, method: str, params: Object | None = None) -> None:
+        await (await self._remote.link()).notify(method, params)
+
+    async def _list(self, method: str, model: type[Result]) -> Result:
+        async with self._deadline(method):
+            return _read(model, await self._remote.list_all(method))
+
+    async def list_tools(self) -> types.ListToolsResult:
+        return await self._list("tools/list", types.ListToolsResult)
+
+    async def list_resources(self) -> types.ListResourcesResult:
+        return await self._list("resources/list", types.ListResourcesResult)
+
+    async def list_resource_templates(self) -> types.ListResourceTemplatesResult:
+        return await self._list("resources/templates/list", types.ListResourceTemplatesResult)
+
+    async def list_prompts(self) -> types.ListPromptsResult:
+        return await self._list("prompts/list", types.ListPromptsResult)
+
+    async def call_tool(
+        self,
+        name: str,
+        arguments: Object | None = None,
+        read_timeout_seconds: float | None = None,
+        progress_callback: Callback | None = None,
+        *,
+        meta: Object | None = None,
+    ) -> types.CallToolResult:
+        """A tool that fails gives a result with `is_error`, not an exception."""
+        params = _present({"name": name, "arguments": arguments or {}, "_meta": meta})
+        result = await self.request("tools/call", params, read_timeout_seconds, progress_callback)
+        return _read(types.CallToolResult, result)
+
+    async def read_resource(self, uri: str) -> types.ReadResourceResult:
+        result = await self.request("resources/read", {"uri": str(uri)})
+        return _read(types.ReadResourceResult, result)
+
+    async def get_prompt(
+        self, name: str, arguments: Mapping[str, str] | None = None
+    ) -> types.GetPromptResult:
+        params = {"name": name, "arguments": dict(arguments or {})}
+        return _read(types.GetPromptResult, await self.request("prompts/get", params))
+
+    async def complete(
+        self,
+        ref: types.PromptReference | types.ResourceTemplateReference,
+        argument: Mapping[str, str],
+        context_arguments: Mapping[str, str] | None = None,
+    ) -> types.CompleteResult:
+        """`argument` is `{"name": ..., "value": ...}`, with what has been typed so far."""
+        context = {"arguments": dict(context_arguments)} if context_arguments else None
+        params = _present({"ref": ref._wire(), "argument": dict(argument), "context": context})
+        return _read(types.CompleteResult, await self.request("completion/complete", params))
+
+    @contextlib.asynccontextmanager
+    async def subscribe(self, uri: str) -> AsyncIterator[AsyncIterator[str]]:
+        """Yields the URI after each change, and once after a reconnection. Unread ones merge."""
+        if not is_uri(uri := str(uri)):
+            raise ValueError(f"{uri!r} is not a URI with a scheme, such as config://app")
+        follower = self._remote.follow(uri)
+        updates = _Updates(follower)
+        try:
+            async with self._deadline("the subscription"):
+                await follower.established()
+            yield updates
+        finally:
+            with anyio.CancelScope(shield=True):
+                await follower.aclose()
+
+
+class _Updates:
+    def __init__(self, follower: Follower) -> None:
+        self._follower = follower
+        self._unread: dict[str, None] = {}
+        self._stirred = asyncio.Event()
+        follower.on_change, follower.on_end = self._add, self._stirred.set
+
+    def _add(self, uri: str) -> None:
+        self._unread[uri] = None
+        self._stirred.set()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> str:
+        while not self._unread:
+            if self._follower.error is not None:
+                raise self._follower.error
+            self._stirred.clear()
+            await self._stirred.wait()
+        uri = next(iter(self._unread))
+        del self._unread[uri]
+        return uri
+
+
+@contextlib.asynccontextmanager
+async def _within(seconds: float, method: str) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds) as deadline:
+            yield
+    except TimeoutError:
+        if deadline.expired():
+            raise TimeoutError(f"No answer to {method} within {seconds:g} s") from None
+        raise
+
+
+def _present(values: Mapping[str, Any]) -> Object:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _read(model: type[Result], result: Object) -> Result:
+    try:
+        return model.model_validate(result)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        problem = f"The server's {model.__name__} is malformed at {where}: {first['msg']}"
+        raise MCPError(INTERNAL_ERROR, problem) from error

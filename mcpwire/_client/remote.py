@@ -1,0 +1,179 @@
+"""A server as a client sees it: one link at a time, and a new one when that is lost."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from mcpwire._client.dial import Dial
+from mcpwire._client.follow import Follower, Followers
+from mcpwire._client.link import Ear, Link, NotDelivered
+from mcpwire._client.opening import envelope, introduce
+from mcpwire._client.urls import HttpStatus
+from mcpwire._protocol.codes import FORBIDDEN, HEADER_MISMATCH, INTERNAL_ERROR, UNAVAILABLE, quoted
+from mcpwire._protocol.framing import Object
+from mcpwire._protocol.headers import find_mirrors
+from mcpwire._protocol.revisions import LISTS, LOG_LEVEL_KEY
+from mcpwire.errors import ConnectionClosedError, MCPError
+
+logger = logging.getLogger("mcpwire")
+
+_CONNECT_SECONDS = 60
+
+
+class Remote(Ear):
+    def __init__(self, dials: Sequence[Dial], mode: str, info: Object) -> None:
+        self.capabilities: Object = {}
+        self.log_level: str | None = None
+        # Hears what belongs to no request and no subscription.
+        self.ear = Ear()
+        # Whether that is wanted, which on Streamable HTTP takes a stream of its own.
+        self.listens = False
+        self.current: Link | None = None
+        self.closed = False
+        self._dials = list(dials)
+        self._mode = mode
+        self._info = info
+        self._followers = Followers()
+        self._links: set[Link] = set()
+        self._connecting: asyncio.Task[Link] | None = None
+
+    async def link(self) -> Link:
+        if self.closed:
+            raise ConnectionClosedError("The client is not open; use it in `async with`")
+        if self.current is not None and not self.current.lost.is_set():
+            return self.current
+        if self._connecting is None or self._connecting.done():
+            self._connecting = asyncio.create_task(self._connect())
+            # Its callers may all have given up by the time that it fails.
+            self._connecting.add_done_callback(lambda task: task.cancelled() or task.exception())
+        connecting = self._connecting
+        await asyncio.wait([connecting])
+        if connecting.cancelled():
+            raise ConnectionClosedError("The client was closed")
+        return connecting.result()
+
+    async def _connect(self) -> Link:
+        first: Exception | None = None
+        for dial in self._dials:
+            link = dial()
+            try:
+                self.current = await self._open(link, dial)
+            except (MCPError, ConnectionClosedError) as error:
+                first = first or error
+                if not _may_be_another_transport(link, error):
+                    break
+            else:
+                self._dials = [dial]
+                return self.current
+        assert first is not None
+        raise first
+
+    async def _open(self, link: Link, dial: Dial) -> Link:
+        try:
+            return await self._open_in(self._mode, link)
+        except ConnectionClosedError:
+            crashed = link.is_process and link.last_opening == "server/discover"
+            if self._mode != "auto" or not crashed:
+                raise
+        # Some older servers die of a method that they do not know.
+        link = await self._open_in("legacy", dial())
+        self._mode = "legacy"
+        return link
+
+    async def _open_in(self, mode: str, link: Link) -> Link:
+        link.ear, link.on_gap = self, self._followers.gap
+        self._links = {each for each in self._links if each.life and not each.life.done()} | {link}
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                await link.open()
+                await introduce(link, mode, self._info, self.capabilities)
+                if not link.revision.stateless:
+                    if self.listens:
+                        await link.open_push()
+                    if self.log_level and "logging" in link.introduction.get("capabilities", {}):
+                        await link.call("logging/setLevel", {"level": self.log_level})
+        except BaseException as error:
+            link.close()
+            if isinstance(error, TimeoutError):
+                problem = f"{link.where} did not answer within {_CONNECT_SECONDS} s"
+                raise ConnectionClosedError(problem) from None
+            raise
+        return link
+
+    def notified(self, method: str, params: Object) -> None:
+        if not self._followers.notified(method, params):
+            self.ear.notified(method, params)
+
+    async def asked(self, method: str, params: Object) -> Object:
+        return await self.ear.asked(method, params)
+
+    async def request(self, method: str, params: Object, ear: Ear | None = None) -> Object:
+        """Sends a request again only where the server has said that it did not run it."""
+        try:
+            return await self._request(method, params, ear)
+        except NotDelivered:
+            pass
+        except MCPError as error:
+            if error.code != HEADER_MISMATCH or method != "tools/call":
+                raise
+            await self.list_all("tools/list")
+        return await self._request(method, params, ear)
+
+    async def _request(self, method: str, params: Object, ear: Ear | None) -> Object:
+        link = await self.link()
+        result = await link.call(method, self.stamped(link, params), ear)
+        if method == "tools/list" and link.revision.stateless and link.has_request_streams:
+            result["tools"] = [tool for tool in result.get("tools", ()) if _learn(link, tool)]
+        return result
+
+    def stamped(self, link: Link, params: Object) -> Object:
+        if not link.revision.stateless:
+            return params
+        meta = envelope(link.revision, self._info, self.capabilities)
+        if self.log_level:
+            meta[LOG_LEVEL_KEY] = self.log_level
+        return {**params, "_meta": meta | params.get("_meta", {})}
+
+    async def list_all(self, method: str) -> Object:
+        key, seen = LISTS[method], set()
+        result = await self.request(method, {})
+        while (cursor := result.pop("nextCursor", None)) is not None:
+            if str(cursor) in seen:
+                raise MCPError(INTERNAL_ERROR, f"{method} gave the cursor {quoted(cursor)} twice")
+            seen.add(str(cursor))
+            page = await self.request(method, {"cursor": cursor})
+            result[key].extend(page.get(key, ()))
+            result = page | {key: result[key]}
+        return result
+
+    def follow(self, topic: str) -> Follower:
+        return Follower(self, self._followers, topic)
+
+    async def aclose(self) -> None:
+        self.closed = True
+        tasks: list[asyncio.Task[Any]] = self._followers.stop_all()
+        if self._connecting is not None:
+            self._connecting.cancel()
+            await asyncio.wait([self._connecting])
+        for link in self._links:
+            link.close()
+        if tasks := tasks + [link.life for link in self._links if link.life]:
+            await asyncio.wait(tasks)
+
+
+def _may_be_another_transport(link: Link, error: Exception) -> bool:
+    if isinstance(error, HttpStatus):
+        return error.status in (200, 400, 404, 405)
+    if not isinstance(error, MCPError) or error.code in (FORBIDDEN, UNAVAILABLE):
+        return False
+    return link.last_status in (400, 404, 405) or not link.last_opening
+
+
+def _learn(link: Link, tool: Object) -> bool:
+    try:
+        link.mirrors[tool["name"]] = find_mirrors(tool.get("inputSchema") or {})
+    except ValueError as error:
+        logger.warning("Left out the tool %s: %s", quoted(tool["name"]), error)
+        return False
+    return True

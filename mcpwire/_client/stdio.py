@@ -1,0 +1,122 @@
+"""A server as a child process, which never outlives its link."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import shlex
+import shutil
+import signal
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from mcpwire._client.link import Link
+from mcpwire._protocol.codes import too_large
+from mcpwire._protocol.framing import LineSplitter
+from mcpwire._session.outbox import Pump
+from mcpwire._session.settings import Limits
+
+# Seconds that a child gets to exit after its input closes, and again after SIGTERM.
+_EXIT_SECONDS = 2
+
+
+class StdioLink(Link, asyncio.SubprocessProtocol):
+    is_process = True
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        cwd: str | os.PathLike[str] | None,
+        limits: Limits,
+    ) -> None:
+        super().__init__(shlex.join(command), limits)
+        self._command = command
+        # The token that guards this process is not the child's to know.
+        self._env = {k: v for k, v in os.environ.items() if k != "MCPWIRE_TOKEN"} | dict(env)
+        self._cwd = cwd
+        self._splitter = LineSplitter(limits.max_message_bytes)
+        self._exited = asyncio.Event()
+
+    async def live(self) -> None:
+        program, *arguments = self._command
+        found = shutil.which(program, path=self._env.get("PATH")) if os.sep not in program else None
+        self._process, _ = await asyncio.get_running_loop().subprocess_exec(
+            lambda: self,
+            found or program,
+            *arguments,
+            stderr=None,
+            env=self._env,
+            cwd=self._cwd,
+            start_new_session=True,
+            preexec_fn=_die_with_parent(),
+        )
+        stdin: Any = self._process.get_pipe_transport(0)
+
+        async def write(batch: list[bytes]) -> None:
+            if not stdin.is_closing():
+                stdin.write(b"\n".join([*batch, b""]))
+
+        try:
+            self.opened()
+            await Pump(self.outbox, None).run(write)
+            stdin.close()
+            if not await self._exits_within(_EXIT_SECONDS):
+                self._signal(signal.SIGTERM)
+                await self._exits_within(_EXIT_SECONDS)
+        finally:
+            # The whole group, since a launcher such as npx may leave its own child behind.
+            self._signal(getattr(signal, "SIGKILL", signal.SIGTERM))
+            await self._exits_within(_EXIT_SECONDS)
+            self._process.close()
+
+    async def _exits_within(self, seconds: float) -> bool:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._exited.wait(), seconds)
+        return self._exited.is_set()
+
+    def _signal(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            if sys.platform == "win32":
+                self._process.terminate()
+            else:
+                os.killpg(self._process.get_pid(), number)
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        for line in self._splitter.feed(data):
+            if line is None:
+                error = too_large(self.limits.max_message_bytes)
+                self.close(f"A message from {self.where} cannot be read: {error}")
+            else:
+                self.hear(line)
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        if fd == 1:
+            self._end_soon()
+
+    def process_exited(self) -> None:
+        self._exited.set()
+        self._end_soon()
+
+    def _end_soon(self) -> None:
+        """The last output and the exit status come in either order, and both are wanted."""
+        self.lost.set()
+        asyncio.get_running_loop().call_later(0.05, self._end)
+
+    def _end(self) -> None:
+        if not self.closed:
+            status = self._process.get_returncode()
+            what = "closed its output" if status is None else f"exited with status {status}"
+            self.close(f"The server {self.where} {what}")
+
+
+@functools.cache
+def _die_with_parent() -> Callable[[], object] | None:
+    """On Linux the kernel ends the child even if this process is killed outright."""
+    if sys.platform != "linux":
+        return None
+    import ctypes
+
+    pr_set_pdeathsig = 1
+    return functools.partial(ctypes.CDLL(None).prctl, pr_set_pdeathsig, int(signal.SIGKILL))
