@@ -73,7 +73,7 @@ class Client:
         self._new_remote = functools.partial(Remote, ways, mode, info)
         self._log_level = log_level or ("debug" if logging_callback else None)
         self._listens = any((*answerers.values(), logging_callback, message_handler))
-        implied = {
+        implied: Object = {
             "elicitation": {"form": {}, "url": {}} if elicitation_callback else None,
             "sampling": {} if sampling_callback else None,
             "roots": {} if list_roots_callback else None,
@@ -87,7 +87,8 @@ class Client:
             raise RuntimeError("The client is already open")
         self._remote = remote = self._new_remote()
         remote.ear, remote.capabilities = self._callbacks, self._capabilities
-        remote.log_level, remote.listens = self._log_level, self._listens
+        remote.session_log_level = remote.request_log_level = self._log_level
+        remote.listens = self._listens
         try:
             link = await remote.link()
             if self._callbacks.on_message is not None and link.revision.stateless:

@@ -1,6 +1,7 @@
 """A server as a client sees it: one link at a time, and a new one when that is lost."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +25,9 @@ _CONNECT_SECONDS = 60
 class Remote(Ear):
     def __init__(self, dials: Sequence[Dial], mode: str, info: Object) -> None:
         self.capabilities: Object = {}
-        self.log_level: str | None = None
+        # What a session is told once, and what each stateless request says.
+        self.session_log_level: str | None = None
+        self.request_log_level: str | None = None
         # Hears what belongs to no request and no subscription.
         self.ear = Ear()
         # Whether that is wanted, which on Streamable HTTP takes a stream of its own.
@@ -91,8 +94,11 @@ class Remote(Ear):
                 if not link.revision.stateless:
                     if self.listens:
                         await link.open_push()
-                    if self.log_level and "logging" in link.introduction.get("capabilities", {}):
-                        await link.call("logging/setLevel", {"level": self.log_level})
+                    level = self.session_log_level
+                    if level and "logging" in link.introduction.get("capabilities", {}):
+                        # Some servers declare logging and have no levels.
+                        with contextlib.suppress(MCPError):
+                            await link.call("logging/setLevel", {"level": level})
         except BaseException as error:
             link.close()
             if isinstance(error, TimeoutError):
@@ -131,8 +137,8 @@ class Remote(Ear):
         if not link.revision.stateless:
             return params
         meta = envelope(link.revision, self._info, self.capabilities)
-        if self.log_level:
-            meta[LOG_LEVEL_KEY] = self.log_level
+        if self.request_log_level:
+            meta[LOG_LEVEL_KEY] = self.request_log_level
         return {**params, "_meta": meta | params.get("_meta", {})}
 
     async def list_all(self, method: str) -> Object:

@@ -1,0 +1,232 @@
+"""The bridge's connections to its server: as few as keep clients apart, and never too many."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from mcpwire._bridge.relay import Relay
+from mcpwire._bridge.upstream import Upstream
+from mcpwire._client.link import Link
+from mcpwire._client.remote import Remote
+from mcpwire._protocol import framing
+from mcpwire._protocol.codes import over_limit
+from mcpwire._protocol.framing import Object
+from mcpwire._protocol.revisions import LISTS
+from mcpwire._protocol.topics import LIST_TOPICS
+from mcpwire._server.context import Context
+from mcpwire._session.session import Session
+from mcpwire.errors import MCPError
+
+MAX_PROCESSES, MAX_SOCKETS = 8, 64
+# A call waits this long for the floor before another connection is opened for it.
+_FLOOR_SECONDS = 0.25
+_FULL_SECONDS = 30
+_ASKING = ("elicitation", "sampling", "roots")
+_TASKS = "io.modelcontextprotocol/tasks"
+
+
+def passable(capabilities: Object, names: tuple[str, ...]) -> Object:
+    """Tasks are left out: their ids would let one client see another's work."""
+    kept = {name: capabilities[name] for name in names if isinstance(capabilities.get(name), dict)}
+    if "extensions" in kept:
+        kept["extensions"] = {k: v for k, v in kept["extensions"].items() if k != _TASKS}
+    return kept
+
+
+def capabilities_of(ctx: Context[Any]) -> Object:
+    return passable(ctx.client_capabilities, (*_ASKING, "experimental", "extensions"))
+
+
+@dataclass(frozen=True)
+class _Need:
+    key: Hashable
+    # Who must have the floor during the call, or None if anything that it causes names it.
+    holder: Hashable
+    capabilities: Object
+    # The client to whose life the connection is tied.
+    owner: Session | None = None
+    # Whether that client can be spoken to between its requests.
+    in_session: bool = False
+
+
+class Pool:
+    link: Link
+
+    def __init__(
+        self, new_remote: Callable[[], Remote], limit: int | None, publish: Callable[[str], None]
+    ) -> None:
+        self.upstreams: list[Upstream] = []
+        self._new_remote = new_remote
+        self._limit = limit
+        self._publish = publish
+        self._topics: set[str] = set()
+        self._freed = asyncio.Event()
+        self._closing: set[asyncio.Task[None]] = set()
+        self._chores: set[asyncio.Task[None]] = set()
+
+    async def open(self) -> Link:
+        """The first connection shows the server's era and capabilities."""
+        self.link = await self._add({}).remote.link()
+        offered = self.link.introduction.get("capabilities", {})
+        self._logs = "logging" in offered
+        for kind, topic in LIST_TOPICS.items():
+            if offered.get(kind, {}).get("listChanged"):
+                with contextlib.suppress(MCPError):
+                    await self.follow(topic)
+        return self.link
+
+    async def aclose(self) -> None:
+        for chore in self._chores:
+            chore.cancel()
+        for upstream in list(self.upstreams):
+            self._remove(upstream)
+        await asyncio.gather(*self._closing, *self._chores, return_exceptions=True)
+
+    def _add(self, capabilities: Object) -> Upstream:
+        remote = self._new_remote()
+        remote.capabilities, remote.listens = capabilities, True
+        # A session gets every log, and the bridge applies each client's level.
+        remote.session_log_level = "debug"
+        upstream = Upstream(remote, self._publish)
+        # A change may happen in any of the processes.
+        for topic in self._topics:
+            upstream.follow(topic)
+        self.upstreams.append(upstream)
+        return upstream
+
+    def _remove(self, upstream: Upstream) -> None:
+        if upstream in self.upstreams:
+            self.upstreams.remove(upstream)
+            self._track(self._closing, upstream.remote.aclose())
+
+    def _track(self, tasks: "set[asyncio.Task[None]]", work: Any) -> None:
+        task = asyncio.create_task(work)
+        tasks.add(task)
+        task.add_done_callback(tasks.discard)
+        task.add_done_callback(lambda _: self._signal())
+
+    def _signal(self) -> None:
+        self._freed.set()
+        self._freed.clear()
+
+    def _retire(self, upstream: Upstream) -> None:
+        if self.upstreams == [upstream]:
+            self._track(self._chores, self._add_spare())
+        self._remove(upstream)
+
+    async def _add_spare(self) -> None:
+        """Subscribers need some connection."""
+        if self._closing:
+            await asyncio.wait(self._closing)
+        if not self.upstreams:
+            self._add({})
+
+    async def follow(self, topic: str) -> None:
+        fresh = topic not in self._topics
+        self._topics.add(topic)
+        followers = [upstream.follow(topic) for upstream in self.upstreams]
+        waits = (follower.established() for follower in followers)
+        outcomes = await asyncio.gather(*waits, return_exceptions=True)
+        if outcomes and all(outcomes):
+            if fresh:
+                self._topics.discard(topic)
+            raise outcomes[0] or RuntimeError
+
+    async def unfollow(self, topic: str) -> None:
+        self._topics.discard(topic)
+        await asyncio.gather(*(upstream.unfollow(topic) for upstream in self.upstreams))
+
+    def _need(self, relay: Relay) -> _Need:
+        ctx = relay.ctx
+        session, source, capabilities = ctx._session, ctx._source, capabilities_of(ctx)
+        wants_logs = self._logs and ctx._log_level is not None and ctx.method not in LISTS
+        if self.link.revision.stateless:
+            # Its questions come back as results, so only logs can be mistaken.
+            unmistakable = self.link.has_request_streams or not wants_logs
+            return _Need("everyone", None if unmistakable else session, {})
+        declared = framing.encode([capabilities, ctx.client_info], sort_keys=True)
+        if source is None or not source.mirrored:
+            in_session = not ctx._revision.stateless
+            return _Need((session, declared), session, capabilities, session, in_session)
+        # A stateless HTTP client has no identity beyond what its request shows.
+        address = (source.scope.get("client") or ("",))[0]
+        may_hear = wants_logs or any(name in capabilities for name in _ASKING)
+        return _Need((ctx._caller, address, declared), relay if may_hear else "deaf", capabilities)
+
+    @contextlib.asynccontextmanager
+    async def lease(self, relay: Relay, prefer: Upstream | None = None) -> AsyncIterator[Upstream]:
+        need = self._need(relay)
+        upstream = await self._find(need, prefer)
+        upstream.calls[relay] = need.holder
+        lingers = False
+        try:
+            await upstream.caught_up()
+            yield upstream
+        except asyncio.CancelledError:
+            lingers = need.holder not in (None, "deaf") and need.owner is None
+            raise
+        finally:
+            if lingers:
+                self._track(self._chores, self._silence(upstream, relay))
+            else:
+                self._release(upstream, relay)
+
+    def _release(self, upstream: Upstream, relay: Relay) -> None:
+        upstream.calls.pop(relay, None)
+        upstream.used_at = time.monotonic()
+        self._signal()
+
+    async def _silence(self, upstream: Upstream, relay: Relay) -> None:
+        """A cancelled call keeps the floor until nothing more can come of it."""
+        if not self.link.revision.stateless:
+            self._retire(upstream)
+            return
+        with contextlib.suppress(MCPError, OSError):
+            await asyncio.wait_for(upstream.remote.request("server/discover", {}), 5)
+        self._release(upstream, relay)
+
+    async def _find(self, need: _Need, prefer: Upstream | None) -> Upstream:
+        limit = self._limit or (MAX_PROCESSES if self.link.is_process else MAX_SOCKETS)
+        started = time.monotonic()
+        while True:
+            own = [each for each in self.upstreams if each.key == need.key]
+            bound = prefer in own
+            for upstream in [prefer] if prefer and bound else own:
+                if upstream.admits(need.holder):
+                    return upstream
+            waited = time.monotonic() - started
+            may_open = not bound and (not own or waited >= _FLOOR_SECONDS)
+            if may_open and (opened := self._open_for(need, limit)) is not None:
+                return opened
+            if waited > _FULL_SECONDS:
+                raise over_limit("Every connection to the server is busy", "max_connections", limit)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._freed.wait(), _FLOOR_SECONDS)
+
+    def _open_for(self, need: _Need, limit: int) -> Upstream | None:
+        spare = next((each for each in self.upstreams if each.key is None), None)
+        if spare is None or spare.remote.capabilities != need.capabilities:
+            idle = [each for each in self.upstreams if not each.calls]
+            if spare is not None:
+                # Some servers hold a port or a lock, so the spare goes before its successor starts.
+                self._remove(spare)
+                return None
+            if len(self.upstreams) >= limit and idle:
+                self._remove(min(idle, key=lambda each: each.used_at))
+            if len(self.upstreams) + len(self._closing) >= limit:
+                return None
+            if self._closing and not self.upstreams:
+                return None
+            spare = self._add(need.capabilities)
+        spare.key, spare.session = need.key, need.owner if need.in_session else None
+        if need.owner is not None:
+            self._track(self._chores, self._end_with(need.owner, spare))
+        return spare
+
+    async def _end_with(self, session: Session, upstream: Upstream) -> None:
+        if not session.closed:
+            await session.ended.wait()
+        self._retire(upstream)
