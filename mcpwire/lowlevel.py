@@ -1,0 +1,378 @@
+"""The handler-table API, for programs written in the official SDK's 1.x low-level style."""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import inspect
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, Unpack
+
+from pydantic import AnyUrl, BaseModel, ValidationError
+
+from mcpwire._front.base import BaseServer, F, ServerOptions
+from mcpwire._front.request_context import RequestContext
+from mcpwire._protocol.codes import bad_params, quoted
+from mcpwire._protocol.framing import Object
+from mcpwire._protocol.headers import check_mirrors, find_mirrors
+from mcpwire._protocol.revisions import LISTS
+from mcpwire._server.catalog import arguments_of
+from mcpwire._server.context import Context
+from mcpwire._server.functions import BadArguments, as_async, registering
+from mcpwire._server.middleware import Handler
+from mcpwire._server.results import Output, resource_result, to_block, tool_failure
+from mcpwire._server.schemas import compile_schema
+from mcpwire._server.templates import checked_uri
+from mcpwire._server.tools import explain_failure, within
+from mcpwire.errors import MCPError
+from mcpwire.transports import _pipes, _stdio
+from mcpwire.types import CallToolResult, ErrorData, GetPromptResult, ReadResourceResult
+
+__all__ = [
+    "InitializationOptions",
+    "McpError",
+    "NotificationOptions",
+    "ReadResourceContents",
+    "Server",
+    "stdio_server",
+]
+
+_current: contextvars.ContextVar[Context[Any]] = contextvars.ContextVar("mcpwire_request")
+
+
+class McpError(MCPError):
+    def __init__(self, error: ErrorData) -> None:
+        super().__init__(error.code, error.message, error.data)
+        self.error = error
+
+
+@dataclass
+class ReadResourceContents:
+    content: str | bytes
+    mime_type: str | None = None
+
+
+@dataclass
+class NotificationOptions:
+    """Accepted and not needed: list changes can always be announced."""
+
+    prompts_changed: bool = False
+    resources_changed: bool = False
+    tools_changed: bool = False
+
+
+@dataclass
+class InitializationOptions:
+    server_name: str
+    server_version: str
+    capabilities: Any = None
+    instructions: str | None = None
+
+
+@contextlib.asynccontextmanager
+async def stdio_server() -> AsyncIterator[tuple[Any, Any]]:
+    """Yields the two ends of stdio, which are good only for `Server.run`."""
+    wire = _pipes.claim()
+    yield wire, wire
+
+
+class _ListedTool:
+    """The checks that a listed tool's schemas ask for, compiled when first needed."""
+
+    def __init__(self, listing: Object) -> None:
+        self.listing = listing
+
+    @functools.cached_property
+    def check_input(self) -> Callable[[Any], str]:
+        return compile_schema(self.listing["inputSchema"])
+
+    @functools.cached_property
+    def mirrors(self) -> dict[str, tuple[str, ...]]:
+        return find_mirrors(self.listing["inputSchema"])
+
+    @functools.cached_property
+    def output(self) -> Output:
+        return Output(Any, self.listing.get("outputSchema"), None)
+
+
+class Server(BaseServer):
+    """One handler for each method. It can also be served or mounted like `mcpwire.Server`."""
+
+    def __init__(
+        self,
+        name: str,
+        version: str | None = None,
+        instructions: str | None = None,
+        **options: Unpack[ServerOptions],
+    ) -> None:
+        super().__init__(name, version, instructions, **options)
+        self.version = version
+        self._listed: dict[str, _ListedTool] = {}
+
+    @property
+    def request_context(self) -> RequestContext:
+        """Raises LookupError outside a handler."""
+        return RequestContext(_current.get(), self)
+
+    def _decorator(self, method: str, adapt: Callable[[Any], Handler]) -> Callable[[F], F]:
+        def register(function: F) -> F:
+            with registering(f"{method} handler", function):
+                self._engine.methods[method] = _in_context(adapt(function))
+            return function
+
+        return register
+
+    def _lister(self, method: str) -> Callable[[F], F]:
+        key = LISTS[method]
+
+        def adapt(function: Callable[..., Any]) -> Handler:
+            run, takes_request = as_async(function), bool(inspect.signature(function).parameters)
+
+            async def handler(ctx: Context[Any]) -> Object:
+                request = SimpleNamespace(params=SimpleNamespace(cursor=ctx.params.get("cursor")))
+                found = await (run(request) if takes_request else run())
+                result = (
+                    _plain(found) if isinstance(found, BaseModel) else {key: [*map(_plain, found)]}
+                )
+                for tool in result.get("tools", ()):
+                    known = self._listed.get(tool["name"])
+                    if known is None or known.listing != tool:
+                        self._listed[tool["name"]] = _ListedTool(tool)
+                return result
+
+            return handler
+
+        return self._decorator(method, adapt)
+
+    def _expect_list(self, method: str) -> None:
+        """A server that has some of a feature declares it, and must then answer its lists."""
+
+        async def nothing(ctx: Context[Any]) -> Object:
+            return {LISTS[method]: []}
+
+        self._engine.methods.setdefault(method, nothing)
+
+    def list_tools(self) -> Callable[[F], F]:
+        return self._lister("tools/list")
+
+    def list_prompts(self) -> Callable[[F], F]:
+        return self._lister("prompts/list")
+
+    def list_resources(self) -> Callable[[F], F]:
+        self._expect_list("resources/templates/list")
+        return self._lister("resources/list")
+
+    def list_resource_templates(self) -> Callable[[F], F]:
+        self._expect_list("resources/list")
+        return self._lister("resources/templates/list")
+
+    async def _find_tool(self, name: str, ctx: Context[Any]) -> _ListedTool | None:
+        if name not in self._listed:
+            params, ctx.params = ctx.params, {}
+            try:
+                while "cursor" not in ctx.params or ctx.params["cursor"] is not None:
+                    page = await self._engine.methods["tools/list"](ctx)
+                    ctx.params = {
+                        "cursor": None if name in self._listed else page.get("nextCursor")
+                    }
+            finally:
+                ctx.params = params
+        return self._listed.get(name)
+
+    def call_tool(self, *, validate_input: bool = True) -> Callable[[F], F]:
+        self._expect_list("tools/list")
+
+        def adapt(function: Callable[..., Any]) -> Handler:
+            run = as_async(function)
+
+            async def handler(ctx: Context[Any]) -> Object:
+                name, arguments = _name(ctx), arguments_of(ctx)
+                tool = await self._find_tool(name, ctx)
+                if tool is not None and (headers := ctx._mirrored_headers) is not None:
+                    check_mirrors(headers, tool.mirrors, arguments)
+                try:
+                    if tool and validate_input and (problems := tool.check_input(arguments)):
+                        raise BadArguments(problems)
+                    work, timeout = run(name, arguments), ctx._host.limits.tool_timeout
+                    value = _as_result(await (within(timeout, work) if timeout else work))
+                    return (tool.output if tool else Output(Any, None, None)).result(value)
+                except Exception as error:
+                    if type(error) in (ValueError, McpError):
+                        return tool_failure(str(error))
+                    return explain_failure(name, error)
+
+            return handler
+
+        return self._decorator("tools/call", adapt)
+
+    def get_prompt(self) -> Callable[[F], F]:
+        self._expect_list("prompts/list")
+
+        def adapt(function: Callable[..., Any]) -> Handler:
+            run = as_async(function)
+
+            async def handler(ctx: Context[Any]) -> Object:
+                found = await run(_name(ctx), arguments_of(ctx) or None)
+                return GetPromptResult.model_validate(found)._wire()
+
+            return handler
+
+        return self._decorator("prompts/get", adapt)
+
+    def read_resource(self) -> Callable[[F], F]:
+        self._expect_list("resources/list")
+        self._expect_list("resources/templates/list")
+
+        def adapt(function: Callable[..., Any]) -> Handler:
+            run = as_async(function)
+
+            async def handler(ctx: Context[Any]) -> Object:
+                uri = checked_uri(ctx.params.get("uri"))
+                found = await run(_url(uri))
+                if isinstance(found, str | bytes | ReadResourceResult):
+                    return resource_result(uri, found, None)
+                parts = (
+                    resource_result(uri, getattr(each, "content", each), each.mime_type)
+                    for each in found
+                )
+                return {"contents": [part["contents"][0] for part in parts]}
+
+            return handler
+
+        return self._decorator("resources/read", adapt)
+
+    def subscribe_resource(self) -> Callable[[F], F]:
+        """The handler hears of each subscription, in either era. The server keeps track itself."""
+
+        def register(function: F) -> F:
+            run = as_async(function)
+
+            async def gate(uri: str, ctx: Context[Any]) -> None:
+                await _in_context(lambda ctx: run(_url(uri)))(ctx)
+
+            self._engine.subscription_gates.append(gate)
+            return function
+
+        return register
+
+    def unsubscribe_resource(self) -> Callable[[F], F]:
+        """The handler hears when a URI's last subscriber has left."""
+
+        def register(function: F) -> F:
+            run = as_async(function)
+
+            async def wait_for_the_last(uri: str) -> AsyncGenerator[None, None]:
+                try:
+                    await asyncio.Event().wait()
+                    yield
+                finally:
+                    await run(_url(uri))
+
+            self._engine.find_watcher = lambda uri: functools.partial(wait_for_the_last, uri)
+            return function
+
+        return register
+
+    def set_logging_level(self) -> Callable[[F], F]:
+        remember = self._engine.methods["logging/setLevel"]
+
+        def adapt(function: Callable[..., Any]) -> Handler:
+            run = as_async(function)
+
+            async def handler(ctx: Context[Any]) -> Object:
+                result = await remember(ctx)
+                await run(ctx.params["level"])
+                return result
+
+            return handler
+
+        return self._decorator("logging/setLevel", adapt)
+
+    def get_capabilities(
+        self,
+        notification_options: NotificationOptions | None = None,
+        experimental_capabilities: Object | None = None,
+    ) -> Object:
+        experimental = (
+            {"experimental": experimental_capabilities} if experimental_capabilities else {}
+        )
+        return {**self._engine.introduction()["capabilities"], **experimental}
+
+    def create_initialization_options(
+        self,
+        notification_options: NotificationOptions | None = None,
+        experimental_capabilities: Object | None = None,
+    ) -> InitializationOptions:
+        capabilities = self.get_capabilities(notification_options, experimental_capabilities)
+        engine = self._engine
+        return InitializationOptions(
+            self.name, engine.info["version"], capabilities, engine.instructions
+        )
+
+    async def run(
+        self,
+        read_stream: Any,
+        write_stream: Any,
+        initialization_options: InitializationOptions | None = None,
+        raise_exceptions: bool = False,
+    ) -> None:
+        """Serve what `stdio_server()` yielded until the host closes it."""
+        if not isinstance(read_stream, _pipes.Wire):
+            raise TypeError("run() takes the streams of stdio_server(); or use serve() or mount()")
+        engine = self._engine
+        if (options := initialization_options) is not None:
+            engine.info |= {"name": options.server_name, "version": options.server_version}
+            engine.instructions = options.instructions or engine.instructions
+            if experimental := _plain(options.capabilities or {}).get("experimental"):
+                engine.extra_capabilities["experimental"] = experimental
+        await _stdio.serve(engine, read_stream)
+
+
+def _in_context(handler: Handler) -> Handler:
+    async def handle(ctx: Context[Any]) -> Object:
+        token = _current.set(ctx)
+        try:
+            return await handler(ctx)
+        except ValueError as error:
+            # In this style a plain ValueError is how a handler refuses a name or an argument.
+            if type(error) is ValueError:
+                raise bad_params(str(error)) from error
+            raise
+        finally:
+            _current.reset(token)
+
+    return handle
+
+
+def _plain(value: Any) -> Object:
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json", exclude_none=True)
+    return dict(value)
+
+
+def _name(ctx: Context[Any]) -> str:
+    if type(name := ctx.params.get("name")) is not str:
+        raise bad_params('"name" must be a string')
+    return name
+
+
+def _url(uri: str) -> AnyUrl:
+    try:
+        return AnyUrl(uri)
+    except ValidationError:
+        raise bad_params(f"{quoted(uri)} is not a valid URI") from None
+
+
+def _as_result(value: Any) -> Any:
+    """A handler gives content, a structured value, a pair of the two, or a whole result."""
+    structured = None
+    if isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], list):
+        value, structured = value
+    if not isinstance(value, Iterable) or isinstance(value, str | dict | BaseModel):
+        return value
+    blocks = [
+        item if isinstance(item, dict) and "type" in item else to_block(item) for item in value
+    ]
+    return CallToolResult.model_validate({"content": blocks, "structuredContent": structured})
