@@ -1,0 +1,72 @@
+"""Puts a server on a port, as the flags say."""
+
+import errno
+import importlib.util
+import os
+import socket
+from dataclasses import dataclass
+
+import click
+
+from mcpwire._cli.options import Names
+from mcpwire._session.host import Service
+from mcpwire._session.settings import Limits, Settings
+from mcpwire.transports import _serve
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hosting:
+    host: str
+    port: int
+    path: str
+    allowed_tools: Names
+    disallowed_tools: Names
+    allowed_hosts: Names
+    allowed_origins: Names
+    redis: str | None = None
+    workers: int = 1
+
+    def apply(self, settings: Settings) -> None:
+        """A flag beats what the code and the environment say."""
+        settings.narrow_tools(self.allowed_tools, self.disallowed_tools)
+        if self.allowed_hosts is not None:
+            settings.allowed_hosts = self.allowed_hosts
+        if self.allowed_origins is not None:
+            settings.allowed_origins = self.allowed_origins
+        settings.redis = self.redis or settings.redis
+        if settings.redis:
+            _check_redis(settings.redis)
+        elif self.workers > 1:
+            raise click.ClickException(
+                f"--workers {self.workers} needs Redis, since without it each worker would have "
+                "its own sessions and subscribers. Give --redis URL, or set MCPWIRE_REDIS"
+            )
+
+    def listen(self, limits: Limits) -> socket.socket:
+        try:
+            return _serve.listen(self.host.strip("[]"), self.port, limits)
+        except (OSError, TypeError) as error:
+            code = getattr(error, "errno", None) or 0
+            reason = os.strerror(code) if code > 0 else "it is not an address of this machine"
+            hint = "; choose another with --port" if code == errno.EADDRINUSE else ""
+            where = f"{self.host} port {self.port}"
+            raise click.ClickException(f"Cannot listen on {where}: {reason}{hint}") from None
+
+    def serve(self, service: Service) -> None:
+        """In this process, until it is told to stop."""
+        self.apply(service.settings)
+        with self.listen(service.settings.limits) as listener:
+            _serve.run(
+                service, listener, self.path, lambda: _serve.announce(service, listener, self.path)
+            )
+
+
+def _check_redis(url: str) -> None:
+    if importlib.util.find_spec("redis") is None:
+        raise click.ClickException("Redis needs mcpwire's extra 'redis' (redis-py)")
+    from redis.connection import parse_url
+
+    try:
+        parse_url(url)  # type: ignore[no-untyped-call]
+    except ValueError as error:
+        raise click.ClickException(f"The Redis URL is not valid: {error}") from None

@@ -1,0 +1,48 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import click
+
+Names: TypeAlias = tuple[str, ...] | None
+Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def apply(function: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def _names(flag: str, metavar: str, help: str) -> Decorator:
+    """A list, by commas or by repeating the flag. None if the flag is absent."""
+
+    def split(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> Names:
+        return tuple(filter(None, map(str.strip, ",".join(given).split(",")))) if given else None
+
+    return click.option(flag, multiple=True, metavar=f"{metavar},...", callback=split, help=help)
+
+
+def _path(ctx: click.Context, param: click.Parameter, path: str) -> str:
+    if not path.startswith("/"):
+        raise click.BadParameter(f"it must start with a slash, as in /{path}")
+    return path
+
+
+tool_filters = together(
+    _names("--allowed-tools", "NAME", "Expose only these tools. * matches anything."),
+    _names("--disallowed-tools", "NAME", "Hide these tools, even if they are allowed."),
+)
+network = together(
+    click.option("--host", default="127.0.0.1", show_default=True, help="Address to listen on."),
+    click.option(
+        "--path", default="/mcp", show_default=True, callback=_path, help="Path of the endpoint."
+    ),
+    _names("--allowed-hosts", "HOST", "Accept these Host headers, such as a proxy's name."),
+    _names("--allowed-origins", "ORIGIN", "Accept browsers on pages of these origins."),
+)
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")

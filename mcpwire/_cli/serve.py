@@ -1,0 +1,44 @@
+"""`mcpwire serve`."""
+
+from typing import Any
+
+import click
+
+from mcpwire._cli import options
+from mcpwire._cli.hosting import Hosting
+from mcpwire._cli.loading import Source
+from mcpwire._cli.supervisor import Supervisor
+
+
+@click.command()
+@click.argument("source", metavar="FILE.py[:NAME]|MODULE:NAME")
+@click.option(
+    "--port",
+    default=8000,
+    type=click.IntRange(0, 65535),
+    metavar="N",
+    show_default=True,
+    help="Port to listen on. 0 takes a free one.",
+)
+@options.network
+@click.option("--reload", is_flag=True, help="Restart when a Python file changes.")
+@click.option(
+    "--workers",
+    default=1,
+    type=click.IntRange(1),
+    metavar="N",
+    help="Processes that share the port. More than one needs Redis.",
+)
+@click.option("--redis", metavar="URL", help="Share sessions and push through Redis or Valkey.")
+@options.tool_filters
+def serve(source: str, reload: bool, **flags: Any) -> None:
+    """Serve Streamable HTTP, WebSocket and SSE on one port.
+
+    NAME is the variable that holds the server, if there are several. Set MCPWIRE_TOKEN to
+    require a bearer token.
+    """
+    hosting = Hosting(**flags)
+    if reload or hosting.workers > 1:
+        Supervisor(Source.parse(source), hosting, reload).run()
+    else:
+        hosting.serve(Source.parse(source).load()._engine)

@@ -1,0 +1,126 @@
+"""The parent process under `--workers` or `--reload`: it holds the port and keeps workers on it."""
+
+import os
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from mcpwire._cli.hosting import Hosting
+from mcpwire._cli.loading import Source
+from mcpwire._cli.worker import Worker
+from mcpwire._session.settings import Limits
+
+_TICK_MS = 50
+# Seconds past a worker's own grace period, for its lifespan to end, before it is killed.
+_EXIT_SECONDS = 5
+_RELOAD_EXIT_SECONDS = 2
+_LONGEST_PAUSE = 30
+
+
+class Supervisor:
+    def __init__(self, source: Source, hosting: Hosting, reload: bool) -> None:
+        self._source = source
+        self._hosting = hosting
+        self._reload = reload
+        self._workers: list[Worker] = []
+        self._listener: socket.socket | None = None
+        self._grace = 0.0
+        self._announced = False
+        self._stopping = False
+        # No worker is launched before this time.
+        self._resume_at = 0.0
+        self._pause = 0.0
+
+    def run(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._on_signal)
+        try:
+            for changed in self._watch() if self._reload else _ticks():
+                if self._stopping:
+                    break
+                if changed:
+                    _say(f"{os.path.relpath(min(changed))} changed; restarting")
+                    self._stop_workers()
+                    self._resume_at = 0
+                self._tend()
+        finally:
+            if self._listener is not None:
+                self._listener.close()
+            self._stop_workers()
+
+    def _on_signal(self, *_: object) -> None:
+        self._stopping = True
+
+    def _watch(self) -> Iterator[set[str]]:
+        import watchfiles
+
+        root = self._source.root
+        for changes in watchfiles.watch(
+            Path.cwd() if root.is_relative_to(Path.cwd()) else root,
+            watch_filter=watchfiles.PythonFilter(),
+            debounce=400,
+            rust_timeout=_TICK_MS,
+            yield_on_timeout=True,
+            ignore_permission_denied=True,
+        ):
+            yield {path for _, path in changes}
+
+    def _tend(self) -> None:
+        for worker in list(self._workers):
+            worker.attend(self._listener_for)
+            if worker.process.exitcode is not None and not self._stopping:
+                self._workers.remove(worker)
+                worker.reap(0)
+                self._ended(worker)
+        started = sum(worker.started for worker in self._workers)
+        if started == self._hosting.workers:
+            self._pause = 0
+            if not self._announced:
+                self._announced = True
+                self._workers[0].announce()
+        # One goes first, so that code which cannot start says so once.
+        wanted = self._hosting.workers if started else 1
+        while len(self._workers) < wanted and time.monotonic() >= self._resume_at:
+            self._workers.append(Worker(self._source, self._hosting, self._reload))
+
+    def _ended(self, worker: Worker) -> None:
+        status = worker.process.exitcode or 0
+        if worker.started:
+            _say(f"Worker {worker.process.pid} ended with status {status}; starting another")
+        elif self._reload:
+            _say("The server did not start; waiting for a change")
+            self._resume_at = float("inf")
+        elif not self._announced:
+            raise SystemExit(max(status, 1))
+        else:
+            self._pause = min(self._pause * 2 or 0.5, _LONGEST_PAUSE)
+            self._resume_at = time.monotonic() + self._pause
+            _say(f"A worker did not start; trying again in {self._pause:g} s")
+
+    def _listener_for(self, limits: Limits) -> socket.socket:
+        self._grace = limits.shutdown_grace
+        if self._listener is None:
+            self._listener = self._hosting.listen(limits)
+        return self._listener
+
+    def _stop_workers(self) -> None:
+        seconds = _RELOAD_EXIT_SECONDS if self._reload else self._grace + _EXIT_SECONDS
+        deadline = time.monotonic() + seconds
+        for worker in self._workers:
+            worker.ask_to_stop()
+        while self._workers:
+            self._workers.pop().reap(deadline)
+
+
+def _ticks() -> Iterator[set[str]]:
+    while True:
+        yield set()
+        time.sleep(_TICK_MS / 1000)
+
+
+def _say(text: str) -> None:
+    click.echo(text, err=True)
