@@ -7,17 +7,17 @@ mcpwire watch http://127.0.0.1:8000/mcp quote://ACME
 import asyncio
 import math
 import time
+import zlib
 from collections import Counter
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import BaseModel, Field
 
 from mcpwire import Context, Server, ToolError
 
-Symbol = Literal["ACME", "GLOBEX", "INITECH"]
-OPENING: dict[Symbol, float] = {"ACME": 120, "GLOBEX": 64, "INITECH": 18}
+Symbol = Annotated[str, Field(max_length=16, description="Any ticker symbol, such as ACME")]
 TICK_SECONDS = 0.5
 
 server = Server("ticker", version="1.0", instructions="The prices and the trades are simulated.")
@@ -39,7 +39,7 @@ class Confirm(BaseModel):
 async def quote(symbol: Symbol) -> Quote:
     """The current price of a share."""
     # A function of the clock, so that every worker process gives the same price.
-    tick, opening = time.time() // TICK_SECONDS, OPENING[symbol]
+    tick, opening = time.time() // TICK_SECONDS, 20 + zlib.crc32(symbol.encode()) % 200
     swing = sum(math.sin(tick / period + opening) * period for period in (1, 7, 31)) / 500
     when = datetime.fromtimestamp(tick * TICK_SECONDS, UTC)
     return Quote(symbol=symbol, price=round(opening * (1 + swing), 2), time=when)
