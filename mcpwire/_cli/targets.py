@@ -1,0 +1,127 @@
+"""What TARGET names: a URL, a Python file, a server in a host's config, or a command line."""
+
+import dataclasses
+import os
+import re
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import click
+
+from mcpwire._cli.config import PROJECT_FILES, Config, Target, split_command
+from mcpwire._cli.loading import Source, names_a_file
+from mcpwire._cli.options import together
+
+__all__ = ["HELP", "Target", "resolve", "target_options"]
+
+HELP = (
+    "TARGET is a URL, a Python file, a command line in quotes, or a server's name in .mcp.json, "
+    ".cursor/mcp.json, .vscode/mcp.json or the file given with --config."
+)
+
+# Gives a command the parameters `target`, `config` and `headers`, which are those of `resolve`.
+target_options = together(
+    click.argument("target"),
+    click.option(
+        "--config",
+        type=click.Path(path_type=Path),
+        metavar="FILE",
+        help="Find TARGET in this host config.",
+    ),
+    click.option(
+        "--header",
+        "-H",
+        "headers",
+        multiple=True,
+        metavar='"NAME: VALUE"',
+        help="Send this header to a URL. Can be repeated.",
+    ),
+)
+
+_HEADER = re.compile(r"\s*([\w!#$%&'*+.^`|~-]+)\s*[:=](.*)", re.ASCII | re.DOTALL)
+
+
+def resolve(target: str, config: Path | None = None, headers: Sequence[str] = ()) -> Target:
+    found = _find(target, config)
+    if not isinstance(found.address, str):
+        if headers:
+            raise click.ClickException(f"--header is for a URL, and {target} is a command")
+        return found
+    _check_url(found.address)
+    given = dict(map(_header, headers))
+    replaced = {name.lower() for name in given}
+    merged = {k: v.strip() for k, v in found.headers.items() if k.lower() not in replaced} | given
+    for name, value in merged.items():
+        if not (name + value).isascii() or not (name + value).isprintable():
+            raise click.ClickException(f"The header {name!r} must be one line of ASCII")
+    return dataclasses.replace(found, headers=merged)
+
+
+def _header(text: str) -> tuple[str, str]:
+    if match := _HEADER.fullmatch(text):
+        return match[1], match[2].strip()
+    raise click.ClickException('--header takes "NAME: VALUE", in quotes')
+
+
+def _check_url(url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https", "ws", "wss"):
+            raise ValueError(f"it must start with http, https, ws or wss, not {parts.scheme}")
+        if not parts.hostname or parts.port == 0:
+            raise ValueError("it needs a host and a port to connect to")
+    except ValueError as error:
+        raise click.ClickException(f"The URL is not valid: {error}") from None
+
+
+def _find(text: str, config: Path | None) -> Target:
+    if config is not None:
+        servers = Config(config)
+        if text not in servers.entries:
+            has = ", ".join(servers.entries) or 'none under "mcpServers" or "servers"'
+            raise click.ClickException(f"{config} has no server named {text}; it has {has}")
+        return servers.target(text)
+    if re.match(r"[A-Za-z][\w+.-]*://", text):
+        return Target(text)
+    if (file := names_a_file(text)) and os.path.isfile(file):
+        source = str(Source.parse(text))
+        return Target([sys.executable, "-m", "mcpwire", "run", source], file=source)
+    command, problem = _command(text)
+    names: list[str] = []
+    for path in filter(os.path.isfile, PROJECT_FILES.values()):
+        try:
+            servers = Config(path)
+        except click.ClickException:
+            # A broken file matters only if the target could be a name in it.
+            if command and command != [os.path.basename(text)]:
+                continue
+            raise
+        if text in servers.entries:
+            return servers.target(text)
+        names += servers.entries
+    if command:
+        return Target(command)
+    known = f". Configured servers: {', '.join(dict.fromkeys(names))}" if names else ""
+    raise click.ClickException(problem + known)
+
+
+def _command(text: str) -> tuple[list[str], str]:
+    """The command that the text spells, or why it is none."""
+    try:
+        words = [os.path.expanduser(word) for word in split_command(text)]
+    except ValueError as error:
+        return [], f"Cannot split the command {text!r}: {error}"
+    if words and shutil.which(words[0]):
+        return words, ""
+    if names_a_file(text) and len(words) == 1:
+        return [], f"There is no file {text}"
+    if re.fullmatch(r"[\w.-]+:\d+(/\S*)?", text):
+        return [], f"A URL needs its scheme, as in http://{text}"
+    if os.path.isfile(text):
+        return [], f"{text} is not a program or a Python file. A host's config goes after --config"
+    if len(words) > 1:
+        return [], f"There is no program {words[0]}"
+    return [], f"{text!r} is not a URL, a Python file, a program or a configured server"
