@@ -1,0 +1,79 @@
+"""The official conformance suite, against the server, the client and the bridge."""
+
+import contextlib
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import MCPWIRE, environment, launched, need
+
+SERVER = "tests/conformance/server.py"
+REQUIRED = {"2025-11-25": 30, "2026-07-28": 37}
+CLIENT_SCENARIOS = {
+    "2025-11-25": ["initialize", "tools_call", "elicitation-sep1034-client-defaults", "sse-retry"],
+    "2026-07-28": [
+        "tools_call",
+        "request-metadata",
+        "sep-2322-client-request-state",
+        "http-standard-headers",
+        "http-custom-headers",
+        "http-invalid-tool-headers",
+        "json-schema-ref-no-deref",
+        "json-schema-2020-12-preservation",
+    ],
+}
+
+
+def suite(*arguments, cwd):
+    command = [need("conformance"), *arguments]
+    done = subprocess.run(command, env=environment(), cwd=cwd, capture_output=True, text=True)
+    return done.returncode, done.stdout + done.stderr
+
+
+def run_server_suite(address, revision, cwd):
+    """The marks of the required scenarios, and of the unscored ones, by name."""
+    url = f"http://{address}/mcp"
+    status, output = suite("server", "--url", url, "--requirements", revision, cwd=cwd)
+    summary = output.partition("=== SUMMARY ===")[2]
+    marks = {name: mark for mark, name in re.findall(r"^(\S) (\S+): \d+ passed", summary, re.M)}
+    unscored = {name: marks.pop(name) for name in re.findall(r"^  \S (\S+) \(", summary, re.M)}
+    assert status == 0, output
+    assert list(marks.values()) == ["✓"] * REQUIRED[revision], summary
+    return unscored
+
+
+@pytest.mark.parametrize("revision", REQUIRED)
+def test_the_server_passes_every_scenario_but_the_tasks_extension(revision, tmp_path):
+    need("conformance")
+    with launched(*MCPWIRE, "serve", SERVER, "--port", "{port}") as server:
+        unscored = run_server_suite(server.address, revision, tmp_path)
+    others = [mark for name, mark in unscored.items() if not name.startswith("tasks-")]
+    assert others == ["✓"] * 3
+
+
+@pytest.mark.parametrize("revision", REQUIRED)
+@pytest.mark.parametrize("behind", ["stdio", "ws://{}/mcp", "http://{}/mcp/sse"])
+def test_the_required_scenarios_pass_through_the_bridge(behind, revision, tmp_path):
+    need("conformance")
+    with contextlib.ExitStack() as stack:
+        target = SERVER
+        if behind != "stdio":
+            server = stack.enter_context(launched(*MCPWIRE, "serve", SERVER, "--port", "{port}"))
+            target = behind.format(server.address)
+        bridge = stack.enter_context(launched(*MCPWIRE, "bridge", target, "--port", "{port}"))
+        run_server_suite(bridge.address, revision, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("revision", "scenario"),
+    [(revision, name) for revision, names in CLIENT_SCENARIOS.items() for name in names],
+)
+def test_the_client_passes(revision, scenario, tmp_path):
+    command = shlex.join([sys.executable, "-m", "tests.conformance.client"])
+    options = ["--command", command, "--scenario", scenario, "--spec-version", revision]
+    status, output = suite("client", *options, cwd=tmp_path)
+    assert status == 0, output
+    assert re.search(r"Passed: ([1-9]\d*)/\1, 0 failed", output), output
