@@ -7,11 +7,11 @@ import functools
 import inspect
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, Unpack
 
 from pydantic import AnyUrl, BaseModel, ValidationError
 
+from mcpwire import types
 from mcpwire._front.base import BaseServer, F, ServerOptions
 from mcpwire._front.request_context import RequestContext
 from mcpwire._protocol.codes import bad_params, quoted
@@ -124,14 +124,16 @@ class Server(BaseServer):
 
         return register
 
-    def _lister(self, method: str) -> Callable[[F], F]:
+    def _lister(self, method: str, asking: type[BaseModel]) -> Callable[[F], F]:
         key = LISTS[method]
 
         def adapt(function: Callable[..., Any]) -> Handler:
             run, takes_request = as_async(function), bool(inspect.signature(function).parameters)
 
             async def handler(ctx: Context[Any]) -> Object:
-                request = SimpleNamespace(params=SimpleNamespace(cursor=ctx.params.get("cursor")))
+                if type(ctx.params.get("cursor") or "") is not str:
+                    raise bad_params('"cursor" must be a string')
+                request = asking.model_validate({"params": ctx.params})
                 found = await (run(request) if takes_request else run())
                 result = (
                     _plain(found) if isinstance(found, BaseModel) else {key: [*map(_plain, found)]}
@@ -155,18 +157,18 @@ class Server(BaseServer):
         self._engine.methods.setdefault(method, nothing)
 
     def list_tools(self) -> Callable[[F], F]:
-        return self._lister("tools/list")
+        return self._lister("tools/list", types.ListToolsRequest)
 
     def list_prompts(self) -> Callable[[F], F]:
-        return self._lister("prompts/list")
+        return self._lister("prompts/list", types.ListPromptsRequest)
 
     def list_resources(self) -> Callable[[F], F]:
         self._expect_list("resources/templates/list")
-        return self._lister("resources/list")
+        return self._lister("resources/list", types.ListResourcesRequest)
 
     def list_resource_templates(self) -> Callable[[F], F]:
         self._expect_list("resources/list")
-        return self._lister("resources/templates/list")
+        return self._lister("resources/templates/list", types.ListResourcesRequest)
 
     async def _find_tool(self, name: str, ctx: Context[Any]) -> _ListedTool | None:
         if name not in self._listed:

@@ -46,10 +46,13 @@ __all__ = [
     "Icon",
     "ImageContent",
     "Implementation",
+    "ListPromptsRequest",
     "ListPromptsResult",
     "ListResourceTemplatesResult",
+    "ListResourcesRequest",
     "ListResourcesResult",
     "ListRootsResult",
+    "ListToolsRequest",
     "ListToolsResult",
     "LoggingLevel",
     "LoggingMessageNotificationParams",
@@ -240,6 +243,26 @@ class GetPromptResult(_WithMeta):
 
 class ReadResourceResult(_WithMeta):
     contents: list[TextResourceContents | BlobResourceContents]
+
+
+class _PageParams(_WithMeta):
+    cursor: str | None = None
+
+
+class _PageRequest(_Model):
+    params: _PageParams
+
+
+class ListToolsRequest(_PageRequest):
+    pass
+
+
+class ListPromptsRequest(_PageRequest):
+    pass
+
+
+class ListResourcesRequest(_PageRequest):
+    pass
 
 
 class _Page(_WithMeta):
