@@ -3,7 +3,9 @@
 import errno
 import importlib.util
 import os
+import signal
 import socket
+import sys
 from dataclasses import dataclass
 
 import click
@@ -55,6 +57,9 @@ class Hosting:
     def serve(self, service: Service) -> None:
         """In this process, until it is told to stop."""
         self.apply(service.settings)
+        # The port is open a moment before uvicorn takes these over.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: sys.exit(0))
         with self.listen(service.settings.limits) as listener:
             _serve.run(
                 service, listener, self.path, lambda: _serve.announce(service, listener, self.path)

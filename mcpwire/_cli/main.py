@@ -10,6 +10,12 @@ from mcpwire._version import __version__
 _COMMANDS = {
     "run": "run:run",
     "serve": "serve:serve",
+    "list": "listing:list_offer",
+    "call": "call:call",
+    "read": "read:read",
+    "watch": "read:watch",
+    "bridge": "bridge:bridge",
+    "install": "install:install",
     "bench": "bench:bench",
 }
 
@@ -28,10 +34,10 @@ class _LazyGroup(click.Group):
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, message="mcpwire %(version)s")
-def _mcpwire() -> None:
+def cli() -> None:
     """Serve MCP servers, and talk to them."""
 
 
 def main() -> None:
     # On Windows click would expand patterns such as --allowed-tools "get_*" against files.
-    _mcpwire.main(prog_name="mcpwire", windows_expand_args=False)
+    cli.main(prog_name="mcpwire", windows_expand_args=False)

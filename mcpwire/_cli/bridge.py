@@ -1,0 +1,68 @@
+"""`mcpwire bridge`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from mcpwire._bridge.bridge import Bridge
+from mcpwire._cli import options, targets
+from mcpwire._cli.talking import connection_options, connector, run_to_end
+from mcpwire.transports import _pipes, _stdio
+
+_NEED_A_PORT = ("host", "path", "allowed_hosts", "allowed_origins")
+
+
+@click.command(epilog=targets.HELP)
+@connection_options
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    metavar="N",
+    help="Serve the three network transports on this port, in place of stdio.",
+)
+@options.network
+@click.option(
+    "--max-connections",
+    type=click.IntRange(1),
+    metavar="N",
+    help="The most connections to TARGET, which for a command are processes.",
+)
+@options.tool_filters
+def bridge(
+    target: str,
+    config: Path | None,
+    headers: tuple[str, ...],
+    mode: str,
+    max_connections: int | None,
+    **flags: Any,
+) -> None:
+    """Serve any MCP server on another transport.
+
+    Clients of either protocol era can use it, whichever TARGET speaks.
+
+    \b
+      mcpwire bridge ws://127.0.0.1:8000/mcp          for a host that only has stdio
+      mcpwire bridge "node server.js" --port 8000     a stdio server, for many clients
+    """
+    if on_stdio := flags["port"] is None:
+        for name in _NEED_A_PORT:
+            if click.get_current_context().get_parameter_source(name) != ParameterSource.DEFAULT:
+                raise click.ClickException(f"--{name.replace('_', '-')} needs --port")
+    connect = connector(target, config, headers, mode)
+    try:
+        server = Bridge(connect, max_connections)
+    except ValueError as error:
+        # A bad MCPWIRE_* variable.
+        raise click.ClickException(str(error)) from None
+    if on_stdio:
+        _pipes.claim()
+    run_to_end(server.check())
+    if on_stdio:
+        server._engine.settings.narrow_tools(flags["allowed_tools"], flags["disallowed_tools"])
+        _stdio.run(server._engine)
+    else:
+        from mcpwire._cli.hosting import Hosting
+
+        Hosting(**flags).serve(server._engine)

@@ -1,0 +1,114 @@
+"""`mcpwire call`."""
+
+import asyncio
+import difflib
+import os
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from mcpwire import types
+from mcpwire._cli import questions, targets
+from mcpwire._cli.arguments import split_pairs, typed
+from mcpwire._cli.output import as_sent, fail, one_line, pretty, say, say_json, text_of
+from mcpwire._cli.talking import client_options, talk
+from mcpwire._client.client import Client
+from mcpwire._protocol.codes import MISSING_CAPABILITY
+from mcpwire.errors import MCPError
+
+
+@click.command(epilog=targets.HELP)
+@client_options
+@click.argument("tool")
+@click.argument("pairs", nargs=-1, metavar="[KEY=VALUE]...")
+def call(tool: str, pairs: tuple[str, ...], as_json: bool, **connection: Any) -> None:
+    """Call a tool, and print its result.
+
+    Each VALUE gets the type that the tool's schema asks for. Write an array or an object as
+    JSON, or repeat KEY for an array. KEY:=JSON is sent as it is.
+
+    \b
+      mcpwire call app.py add a=1 b=2
+      mcpwire call http://127.0.0.1:8000/mcp search tags=red tags=blue --json
+    """
+    texts, meter, one_at_a_time = split_pairs(pairs), _Meter(), asyncio.Lock()
+
+    async def answer(client: Client, question: types.ElicitRequestParams) -> types.ElicitResult:
+        async with one_at_a_time:
+            meter.hide()
+            return await questions.ask(question)
+
+    async def work(client: Client) -> None:
+        schemas = {each.name: each.input_schema for each in (await client.list_tools()).tools}
+        if tool not in schemas:
+            raise _no_such_tool(tool, list(schemas))
+        arguments = typed(texts, schemas[tool])
+        try:
+            result = await client.call_tool(tool, arguments, progress_callback=meter.show)
+        except MCPError as error:
+            if error.code == MISSING_CAPABILITY and "elicitation" in str(error.data):
+                raise fail(f"{tool} asks a question; call it from a terminal to answer") from None
+            raise
+        finally:
+            meter.hide()
+        _print(result, as_json)
+
+    talk(
+        work,
+        **connection,
+        # A script has nobody to answer, and the server should know that beforehand.
+        elicitation_callback=answer if os.isatty(0) else None,
+        logging_callback=_log,
+        log_level="info",
+    )
+
+
+def _no_such_tool(name: str, names: list[str]) -> click.ClickException:
+    if close := difflib.get_close_matches(name, names, 1):
+        return fail(f"The server has no tool {name}; did you mean {close[0]}?")
+    shown = ", ".join(names[:20]) + (", ..." if names[20:] else "")
+    return fail(f"The server has no tool {name}; it has {shown or 'none'}")
+
+
+def _print(result: types.CallToolResult, as_json: bool) -> None:
+    parts = list(map(text_of, result.content))
+    if not parts and result.structured_content is not None:
+        parts = [pretty(result.structured_content)]
+    if as_json:
+        say_json(as_sent(result) | {"isError": result.is_error})
+    if result.is_error:
+        raise fail(" ".join(parts) or "The tool failed, and gave no reason")
+    if not as_json:
+        for part in parts:
+            say(part)
+
+
+def _log(entry: types.LoggingMessageNotificationParams) -> None:
+    text = entry.data if isinstance(entry.data, str) else pretty(entry.data)
+    say(f"{entry.level}: {text}", err=True)
+
+
+class _Meter:
+    """A bar on a terminal. Elsewhere it is printed once, as it stood at the end."""
+
+    def __init__(self) -> None:
+        self._bar = Progress(
+            BarColumn(),
+            TaskProgressColumn(text_format_no_percentage="{task.completed:g}"),
+            TimeElapsedColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=Console(stderr=True),
+        )
+        self._task = self._bar.add_task("", total=None)
+
+    def show(self, progress: float, total: float | None, message: str | None) -> None:
+        if isinstance(progress, int | float) and isinstance(total, int | float | None):
+            text = None if message is None else one_line(message)
+            self._bar.update(self._task, completed=progress, total=total, description=text)
+            self._bar.start()
+
+    def hide(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()

@@ -1,0 +1,100 @@
+"""What the commands that act as a client share."""
+
+import asyncio
+import contextlib
+import functools
+import io
+import signal
+import sys
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+import click
+
+from mcpwire._cli import options, targets
+from mcpwire._cli.output import fail
+from mcpwire._client.client import Client
+from mcpwire._client.opening import MODES
+from mcpwire.errors import ConnectionClosedError, MCPError
+
+connection_options = options.together(
+    targets.target_options,
+    click.option(
+        "--mode",
+        type=click.Choice(MODES),
+        default="auto",
+        metavar="MODE",
+        help=f"How to speak to TARGET: {', '.join(MODES)}.",
+    ),
+)
+client_options = options.together(
+    connection_options,
+    click.option(
+        "--timeout",
+        type=click.FloatRange(0, min_open=True),
+        metavar="SECONDS",
+        help="Give up on a server that takes this long to connect or to answer.",
+    ),
+    options.json_flag,
+)
+
+
+def connector(
+    target: str, config: Path | None, headers: tuple[str, ...], mode: str
+) -> Callable[..., Client]:
+    found = targets.resolve(target, config, headers)
+    return functools.partial(
+        Client,
+        found.address,
+        headers=found.headers,
+        env=found.env,
+        cwd=found.cwd,
+        transport=found.transport,
+        mode=mode,
+    )
+
+
+def talk(
+    work: Callable[[Client], Coroutine[Any, Any, None]],
+    *,
+    target: str,
+    config: Path | None,
+    headers: tuple[str, ...],
+    mode: str,
+    timeout: float | None,
+    **callbacks: Any,
+) -> None:
+    connect = connector(target, config, headers, mode)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+    async def converse() -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            client = connect(read_timeout_seconds=timeout, **callbacks)
+            try:
+                await asyncio.wait_for(stack.enter_async_context(client), timeout)
+            except TimeoutError as error:
+                raise fail(str(error) or f"The server did not answer in {timeout:g} s") from None
+            await work(client)
+
+    run_to_end(converse())
+
+
+def run_to_end(work: Coroutine[Any, Any, None]) -> None:
+    """SIGTERM unwinds it as Ctrl-C does, so that calls are cancelled and a child is reaped."""
+
+    async def main() -> None:
+        task = asyncio.create_task(work)
+        with contextlib.suppress(NotImplementedError):
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        await task
+
+    try:
+        asyncio.run(main())
+    except (asyncio.CancelledError, KeyboardInterrupt):
+        raise click.Abort from None
+    except MCPError as error:
+        raise fail(f"{error.message} (MCP error {error.code})") from None
+    except (ConnectionClosedError, TimeoutError) as error:
+        raise fail(error) from None
