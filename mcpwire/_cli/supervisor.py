@@ -11,7 +11,7 @@ import click
 
 from mcpwire._cli.hosting import Hosting
 from mcpwire._cli.loading import Source
-from mcpwire._cli.worker import Worker
+from mcpwire._cli.worker import BAD_FLAGS, Worker
 from mcpwire._session.settings import Limits
 
 _TICK_MS = 50
@@ -88,14 +88,14 @@ class Supervisor:
             self._workers.append(Worker(self._source, self._hosting, self._reload))
 
     def _ended(self, worker: Worker) -> None:
-        status = worker.process.exitcode or 0
+        status = worker.process.exitcode
         if worker.started:
             _say(f"Worker {worker.process.pid} ended with status {status}; starting another")
+        elif not self._announced and (status == BAD_FLAGS or not self._reload):
+            raise SystemExit(1)
         elif self._reload:
             _say("The server did not start; waiting for a change")
             self._resume_at = float("inf")
-        elif not self._announced:
-            raise SystemExit(max(status, 1))
         else:
             self._pause = min(self._pause * 2 or 0.5, _LONGEST_PAUSE)
             self._resume_at = time.monotonic() + self._pause

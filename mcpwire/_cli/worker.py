@@ -23,6 +23,8 @@ from mcpwire._cli.loading import Source
 from mcpwire._session.settings import Limits
 from mcpwire.transports import _serve
 
+# The exit status of a worker whose flags do not suit the server, which no reload would mend.
+BAD_FLAGS = 78
 # Under --reload, the seconds that running calls get. The new code matters more than they do.
 _RELOAD_GRACE = 0.3
 # Seconds from the parent's death to ours, if the orderly way out is slow.
@@ -81,7 +83,11 @@ def _work(source: Source, hosting: Hosting, reload: bool, channel: Connection) -
     sys.dont_write_bytecode |= reload
     engine = source.load()._engine
     settings = engine.settings
-    hosting.apply(settings)
+    try:
+        hosting.apply(settings)
+    except click.ClickException as error:
+        error.exit_code = BAD_FLAGS
+        raise
     if reload:
         settings.limits = dataclasses.replace(settings.limits, shutdown_grace=_RELOAD_GRACE)
     channel.send(settings.limits)
