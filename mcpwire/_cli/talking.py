@@ -16,6 +16,7 @@ from mcpwire._cli import options, targets
 from mcpwire._cli.output import fail
 from mcpwire._client.client import Client
 from mcpwire._client.opening import MODES
+from mcpwire._protocol.framing import EncodeError
 from mcpwire.errors import ConnectionClosedError, MCPError
 
 connection_options = options.together(
@@ -96,5 +97,7 @@ def run_to_end(work: Coroutine[Any, Any, None]) -> None:
         raise click.Abort from None
     except MCPError as error:
         raise fail(f"{error.message} (MCP error {error.code})") from None
+    except EncodeError as error:
+        raise fail(f"An argument cannot be sent: {error}") from None
     except (ConnectionClosedError, TimeoutError) as error:
         raise fail(error) from None

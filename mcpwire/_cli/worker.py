@@ -86,8 +86,8 @@ def _work(source: Source, hosting: Hosting, reload: bool, channel: Connection) -
     try:
         hosting.apply(settings)
     except click.ClickException as error:
-        error.exit_code = BAD_FLAGS
-        raise
+        error.show()
+        sys.exit(BAD_FLAGS)
     if reload:
         settings.limits = dataclasses.replace(settings.limits, shutdown_grace=_RELOAD_GRACE)
     channel.send(settings.limits)

@@ -90,6 +90,7 @@ def test_values_are_typed_by_the_schema(url, pairs, arguments):
         (["call", "sent", "point={x:1}"], "point must be a JSON object"),
         (["call", "sent", "count=1", "count=2"], "count is given more than once"),
         (["call", "sent", "count:=x"], "count must be JSON"),
+        (["call", "sent", "text=\udcff"], "cannot be sent"),
         (["call", "add", "1"], "key=value"),
         (["call", "add", "b=1"], "a: "),
         (["call", "addd"], "did you mean add?"),
