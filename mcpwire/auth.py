@@ -1,6 +1,7 @@
 """Bearer tokens: what a server learns from one, and the ways to check one."""
 
 import asyncio
+import contextlib
 import hmac
 import logging
 import math
@@ -57,10 +58,14 @@ class StaticToken:
         return self._access if matches else None
 
 
+class _UnknownKey(Exception):
+    pass
+
+
 class JWTVerifier:
     """Accepts JWTs signed by a key at `jwks_url`, from `issuer`, for `audience`, until expiry.
 
-    Keys are fetched again after `cache_seconds`, and when a token names an unknown key, but no
+    Keys are fetched again after `cache_seconds`, and when no known key signed a token, but no
     sooner than `refetch_seconds` after the last try.
     """
 
@@ -93,13 +98,22 @@ class JWTVerifier:
             key_id = jwt.get_unverified_header(token).get("kid")
         except jwt.PyJWTError:
             return None
-        if not self._keys_for(key_id):
-            await asyncio.shield(self._refresh())
-        elif time.monotonic() - self._tried_at > self._cache_seconds:
-            self._refresh()
+        if time.monotonic() - self._tried_at < self._cache_seconds:
+            with contextlib.suppress(_UnknownKey):
+                return self._check(token, key_id)
+        await asyncio.shield(self._refresh())
         if self._keys is None:
             raise unavailable("The keys that sign access tokens could not be fetched")
-        for key in self._keys_for(key_id):
+        with contextlib.suppress(_UnknownKey):
+            return self._check(token, key_id)
+        return None
+
+    def _check(self, token: str, key_id: str | None) -> AccessToken | None:
+        import jwt
+
+        for key in self._keys or ():
+            if key_id not in (None, key.key_id):
+                continue
             try:
                 claims = jwt.decode(
                     token,
@@ -110,14 +124,13 @@ class JWTVerifier:
                     # An issuer's clock may be a moment ahead of ours.
                     options={"require": ["exp", "iss", "aud"], "verify_iat": False},
                 )
+            except (jwt.InvalidSignatureError, jwt.InvalidAlgorithmError):
+                continue
             except jwt.PyJWTError as error:
                 logger.debug("Refused a token: %s", type(error).__name__)
-            else:
-                return _from_claims(token, claims)
-        return None
-
-    def _keys_for(self, key_id: str | None) -> list[Any]:
-        return [key for key in self._keys or () if key_id in (None, key.key_id)]
+                return None
+            return _from_claims(token, claims)
+        raise _UnknownKey
 
     def _refresh(self) -> "asyncio.Task[None]":
         fetch = self._fetch
@@ -134,7 +147,8 @@ class JWTVerifier:
         try:
             async with httpx2.AsyncClient(timeout=5) as http:
                 response = (await http.get(self._jwks_url)).raise_for_status()
-            keys = jwt.PyJWKSet(framing.decode(response.content)["keys"]).keys
+            published = framing.decode(response.content)["keys"]
+            keys = jwt.PyJWKSet(published).keys if published != [] else []
         except Exception as error:
             logger.warning("Could not fetch the keys at %s: %r", self._jwks_url, error)
         else:

@@ -32,7 +32,7 @@ class Publisher:
         database = self._redis.connection_pool.connection_kwargs.get("db", 0)
         self._channel = Names(server_name, database).everyone
         self._reset()
-        atexit.register(self._flush_at_exit)
+        atexit.register(self.flush_at_exit)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)
 
@@ -41,7 +41,7 @@ class Publisher:
         self._changed = threading.Condition()
         self._topics: set[str] = set()
         self._everything = False
-        self._published = self._sent = 0
+        self._published = self._sent = self._given_up = 0
         self._sending = False
         self._failure: Exception | None = None
 
@@ -63,11 +63,18 @@ class Publisher:
                 why = self._failure or "no answer"
                 raise TimeoutError(f"Redis has not taken the updates after {timeout} s: {why}")
 
-    def _flush_at_exit(self) -> None:
+    @property
+    def behind(self) -> bool:
+        return max(self._sent, self._given_up) < self._published
+
+    def flush_at_exit(self) -> None:
+        if not self.behind:
+            return
         # After a failure there is little to wait for, and a server's exit must stay quick.
         try:
             self.flush(0.5 if self._failure else TIMEOUT)
         except TimeoutError as error:
+            self._given_up = self._published
             logger.error("Updates were lost at exit. %s", error)
 
     def _send(self) -> None:
@@ -85,7 +92,7 @@ class Publisher:
                 self._redis.publish(self._channel, framing.encode(message))
             except (RedisError, OSError) as error:
                 if self._failure is None:
-                    logger.warning("Updates will be sent when Redis is back: %r", error)
+                    logger.warning("Updates will be sent when Redis is back: %s", error)
                 with self._changed:
                     self._failure = error
                     self._topics |= topics

@@ -25,9 +25,9 @@ from mcpwire.errors import MCPError
 logger = logging.getLogger("mcpwire")
 
 _HEARTBEAT = 5.0
-_ASK_TIMEOUT = 5.0
+_ASK_TIMEOUT, _ASK_CHECK = 5.0, 1.25
 _SECRET_TTL = 7 * 24 * 3600
-_SECRET_REFRESH = 3600
+_SECRET_REFRESH = 60
 # A change to a session that has just ended must not leave a partial record behind.
 _UPDATE = """
 if redis.call('exists', KEYS[1]) == 0 then return 0 end
@@ -130,17 +130,22 @@ class RedisBackend(Backend):
         await self._publish(self._names.everyone, name, payload)
 
     async def ask(self, node: str, name: str, payload: Object) -> Object:
-        ticket = next(self._tickets)
+        ticket, channel = next(self._tickets), self._names.node(node)
         answer: asyncio.Future[Object] = asyncio.get_running_loop().create_future()
         self._answers[ticket] = answer
         question = {"ticket": ticket, "name": name, "payload": payload}
         try:
             if self._down:
                 raise unavailable("Redis, which links the server's processes, is unavailable")
-            if not await self._publish(self._names.node(node), "ask", question):
-                raise NodeGone
+            listeners = await self._publish(channel, "ask", question)
             async with asyncio.timeout(_ASK_TIMEOUT):
-                return await answer
+                while listeners and not (await asyncio.wait([answer], timeout=_ASK_CHECK))[0]:
+                    # The process may have died with the question in hand.
+                    async with self._reach() as redis:
+                        [(_, listeners)] = await redis.pubsub_numsub(channel)
+            if not answer.done():
+                raise NodeGone
+            return answer.result()
         except TimeoutError:
             raise unavailable("The process that holds this session did not answer") from None
         finally:
@@ -172,7 +177,8 @@ class RedisBackend(Backend):
                     await self._listen(pubsub)
             except (RedisError, OSError, Refusal) as error:
                 if not self._down:
-                    logger.warning("Redis is unavailable; trying again until it is back: %r", error)
+                    why = str(error) or "no answer"
+                    logger.warning("Redis is unavailable; trying again until it is back: %s", why)
                 self._down = True
                 self._tried.set()
             await asyncio.sleep(0.25)

@@ -21,6 +21,7 @@ from mcpwire._server.middleware import Middleware
 from mcpwire._server.runtime import Runtime
 from mcpwire._session.settings import Limits, Settings
 from mcpwire.auth import AuthSettings, TokenVerifier
+from mcpwire.errors import MCPError
 from mcpwire.types import CacheHint, Icon
 
 if TYPE_CHECKING:
@@ -183,10 +184,15 @@ class BaseServer:
         """Send a custom notification to every session, at most once. For any task or thread."""
         data = framing.notification(method, params)
 
+        async def share(runtime: Runtime) -> None:
+            # The backend has logged that Redis is down.
+            with contextlib.suppress(MCPError):
+                await runtime.backend.broadcast("notify", {"data": data.decode()})
+
         def send(runtime: Runtime) -> None:
             runtime.hub.broadcast(data)
             if runtime.backend.shared:
-                runtime.spawn(runtime.backend.broadcast("notify", {"data": data.decode()}))
+                runtime.spawn(share(runtime))
 
         for runtime in self._engine.runtimes:
             if not runtime.loop.is_closed():

@@ -14,6 +14,9 @@ class Hub:
         self._loop = loop
         self._watchers = watchers
         self._feeds: dict[str, set[Feed]] = {}
+        # Topics that gained a subscriber by way of another process since their last fan-out.
+        # A change made here while that news travelled is announced again when Redis echoes it.
+        self.joined_late: set[str] = set()
         self._changed: dict[str, None] = {}
         self._lock = threading.Lock()
 
@@ -30,6 +33,7 @@ class Hub:
             feeds.discard(feed)
             if not feeds:
                 del self._feeds[topic]
+                self.joined_late.discard(topic)
                 self._watchers.stop(topic)
 
     def remove_all(self, feed: Feed) -> None:
@@ -53,6 +57,7 @@ class Hub:
     def fan_out(self) -> None:
         with self._lock:
             changed, self._changed = self._changed, {}
+        self.joined_late.difference_update(changed)
         for topic in changed:
             for feed in self._feeds.get(topic, ()):
                 feed.mark(topic)

@@ -1,6 +1,7 @@
 """A server's life on one event loop: its lifespan, its backend and its subscribers."""
 
 import asyncio
+import contextlib
 import contextvars
 import logging
 from collections.abc import Sequence
@@ -51,11 +52,11 @@ class Runtime(Host):
         from mcpwire._backends.redis import RedisBackend
 
         def updated(message: Object) -> None:
-            if message["from"] != publisher.origin:
-                if message["all"]:
-                    self.hub.publish_all()
-                for topic in message["topics"]:
-                    self.hub.publish(topic)
+            topics, own = message["topics"], message["from"] == publisher.origin
+            if message["all"]:
+                self.hub.publish_all()
+            for topic in self.hub.joined_late.intersection(topics) if own else topics:
+                self.hub.publish(topic)
 
         backend = RedisBackend(self.settings.redis, self.name, ttl, self.spawn)
         backend.listeners["updated"] = updated
@@ -82,10 +83,10 @@ class Runtime(Host):
                 self.rebuild_handler()
                 self.ready = True
                 self._settled.set()
-                try:
+                # A loop that closes cancels this task. The lifespan still ends in the usual way.
+                with contextlib.suppress(asyncio.CancelledError):
                     await self._stopping.wait()
-                finally:
-                    await self.stop()
+                await self.stop()
         except Exception as error:
             self._failure = error
             if self.ready:
@@ -98,6 +99,9 @@ class Runtime(Host):
                 self.engine.forget(self)
             await self.stop()
             await self.backend.stop()
+            # A process that a signal ends runs no exit hooks.
+            if self.backend.shared and self.engine.publisher.behind:
+                await asyncio.to_thread(self.engine.publisher.flush_at_exit)
 
     def rebuild_handler(self) -> None:
         self.handler = build_handler(self.engine.middleware, self.settings)
@@ -117,4 +121,6 @@ class Runtime(Host):
     async def _wind_down(self) -> None:
         await super()._wind_down()
         if self.unheld:
-            self._stopping.set()
+            # Nothing else will wait for the lifespan to end, so the drain outlives `stop()`.
+            self._tasks.discard(self.drain())
+            await self.finish()

@@ -44,6 +44,7 @@ class Endpoint:
         service, settings = self._service, self._service.settings
         headers = read_headers(scope)
         source = Source(scope, headers, self._suffix)
+        scope[_signals.MARK] = True
         try:
             try:
                 _guard.check(scope, headers, settings)
@@ -62,7 +63,10 @@ class Endpoint:
                     await refuse(send, error)
                 else:
                     await _websocket.deny(scope, receive, send, error)
-        except (ClientGone, OSError):
+            except ClientGone:
+                # Nobody reads this, but middleware takes a missing response for a bug.
+                await respond(send, 499)
+        except OSError:
             pass
 
     async def _describe(self, source: Source, send: Send) -> None:
@@ -74,8 +78,8 @@ class Endpoint:
 
     async def _hand_over(self, host: Host, source: Source, receive: Receive, send: Send) -> None:
         method = source.scope.get("method")
-        # While calls wind down, the answers to their questions must still get in.
-        if host.closing and (method != "POST" or not host.sessions):
+        # While calls wind down, answers must still reach them, and their streams can be resumed.
+        if host.closing and not (host.sessions and _continues_a_call(source)):
             raise shutting_down()
         network: Network | None = host.extensions.get(Network)
         if network is None:
@@ -103,6 +107,12 @@ class Endpoint:
                 raise _not_allowed(method)
         finally:
             network.connections -= 1
+
+
+def _continues_a_call(source: Source) -> bool:
+    method, headers = source.scope.get("method"), source.headers
+    resumes = method == "GET" and b"mcp-session-id" in headers and b"last-event-id" in headers
+    return resumes or method == "POST"
 
 
 def _not_allowed(method: str) -> Refusal:
@@ -158,6 +168,7 @@ class App:
 @contextlib.asynccontextmanager
 async def _serving(service: Service) -> AsyncIterator[None]:
     async with service.running() as host:
+        _signals.drain_on_exit_signal(host)
         yield
         # A call on SSE has no HTTP request of its own for the ASGI server to wait for.
         if host.closing:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import signal
 import socket
 import sys
@@ -17,6 +18,7 @@ from mcpwire._session.settings import Limits
 from mcpwire.transports._app import App
 from mcpwire.transports._guard import is_loopback
 from mcpwire.transports._pipes import leave_stuck_threads
+from mcpwire.transports._signals import abort_stalled
 
 _BACKLOG = 4096
 
@@ -39,7 +41,7 @@ def run(
         backlog=_BACKLOG,
         # Longer than a proxy's own, so that it never reuses a connection as this side closes it.
         timeout_keep_alive=75,
-        timeout_graceful_shutdown=1,
+        timeout_graceful_shutdown=math.ceil(limits.shutdown_grace) + 2,
         ws_max_size=limits.max_message_bytes,
         ws_per_message_deflate=False,
         ws_ping_interval=limits.keepalive_interval,
@@ -68,9 +70,11 @@ class _Uvicorn(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # uvicorn would close WebSockets at once, with their calls still running.
-        drained = (await self._service.host()).drain()
+        host = await self._service.host()
+        drained, deadline = host.drain(), host.loop.time() + host.limits.shutdown_grace
         while not (drained.done() or self.force_exit):
             await asyncio.wait([drained], timeout=0.1)
+        abort_stalled(self, deadline)
         await super().shutdown(sockets)
 
 

@@ -168,6 +168,9 @@ class Directory:
     def _changed(self, message: Object) -> None:
         if (session := self.live.get(message["session"])) is not None:
             session.apply(message["changes"])
+            for field, value in message["changes"].items():
+                if session.following and value and field.startswith(TOPIC):
+                    self._host.hub.joined_late.add(field.removeprefix(TOPIC))
             # The client has opened its stream at another process.
             if STREAMED in message["changes"] and session.pump is not None:
                 session.pump.stop()

@@ -7,7 +7,7 @@ import secrets
 from starlette.types import Receive, Send
 
 from mcpwire._backends.memory import NodeGone
-from mcpwire._protocol.codes import bad_request, quoted
+from mcpwire._protocol.codes import INVALID_REQUEST, Refusal, bad_request, quoted, shutting_down
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.topics import is_uri
 from mcpwire._session.host import Host
@@ -51,6 +51,12 @@ class Streams:
         self, session: HttpSession, seen: int, source: Source, receive: Receive, send: Send
     ) -> None:
         host, outbox, feed = self._host, session.outbox, session.feed
+        # A session follows the lists from its start, unless the server pushes nothing at all.
+        if not feed.topics:
+            allow = [(b"allow", b"POST, DELETE")]
+            raise Refusal(405, INVALID_REQUEST, "This server pushes nothing", headers=allow)
+        if host.closing:
+            raise shutting_down()
         reopened = session.streamed
         await session.update({STREAMED: "1"})
         if host.backend.shared:
