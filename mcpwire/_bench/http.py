@@ -189,7 +189,7 @@ class SseLink(HttpLink):
         await self.listen()
         while not self.post_head:
             if not self.stream:
-                raise BenchError(f"{self._address.url} is not an event stream.")
+                raise BenchError("The URL does not answer with an event stream.")
             await self._change()
 
     def event_received(self, event: bytes, data: bytes) -> None:

@@ -84,7 +84,7 @@ class Address:
         try:
             await loop.create_connection(lambda: protocol, self._host, self._port, ssl=self._tls)
         except OSError as error:
-            raise BenchError(f"Cannot connect to {self.url}: {error}") from None
+            raise BenchError(f"Cannot connect to {self._host}:{self._port}: {error}") from None
 
 
 def reset(transport: asyncio.Transport) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import IO, cast
 
 from mcpwire._bench.link import BenchError, Lines, Link
@@ -15,8 +16,9 @@ class StdioLink(Link, asyncio.SubprocessProtocol):
         command: Sequence[str],
         env: Mapping[str, str] | None = None,
         stderr: IO[bytes] | None = None,
+        cwd: Path | None = None,
     ) -> None:
-        self._command, self._env, self._stderr = command, env, stderr
+        self._command, self._env, self._stderr, self._cwd = command, env, stderr, cwd
         self._lines = Lines()
         self._exited = asyncio.Event()
         self._process: asyncio.SubprocessTransport | None = None
@@ -25,7 +27,7 @@ class StdioLink(Link, asyncio.SubprocessProtocol):
     async def open(self) -> None:
         try:
             self._process, _ = await asyncio.get_running_loop().subprocess_exec(
-                lambda: self, *self._command, env=self._env, stderr=self._stderr
+                lambda: self, *self._command, env=self._env, stderr=self._stderr, cwd=self._cwd
             )
         except OSError as error:
             raise BenchError(f"Cannot start {self._command[0]}: {error}") from None

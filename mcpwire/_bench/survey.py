@@ -1,10 +1,12 @@
 """Measures anyone's server: one request, on each way in that the server has."""
 
+import os
 import sys
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, NamedTuple
 from urllib.parse import urlsplit
@@ -37,34 +39,36 @@ class Way(NamedTuple):
 class Plan:
     tool: str | None
     """None measures `tools/list`, since a tool that nobody named may have effects."""
-    arguments: Message
+    arguments: Callable[[Message], Message]
+    """Makes them, given the tool's input schema."""
     in_flight: int
     rate: float | None
     seconds: float
     repeats: int
 
-    @property
-    def operation(self) -> Operation:
+    def operation(self, schema: Message) -> Operation:
         if self.tool is None:
             return Operation("tools/list", {}, lambda result, _: type(result["tools"]) is list)
-        return Operation("tools/call", {"name": self.tool, "arguments": self.arguments}, _succeeded)
+        params = {"name": self.tool, "arguments": self.arguments(schema)}
+        return Operation("tools/call", params, _succeeded)
 
-    async def measure(self, caller: Caller, meter: Meter, seconds: float) -> Sample:
+    def load(self) -> Callable[..., Awaitable[Sample]]:
         if self.rate:
-            return await fixed_rate(caller, self.operation, meter, rate=self.rate, seconds=seconds)
-        return await closed_loop(
-            caller, self.operation, meter, in_flight=self.in_flight, seconds=seconds
-        )
+            return partial(fixed_rate, rate=self.rate)
+        return partial(closed_loop, in_flight=self.in_flight)
 
 
 def _succeeded(result: Message, id: int) -> bool:
-    return type(result.get("content")) is list and not result.get("isError")
+    if result.get("isError"):
+        text = " ".join(block["text"] for block in result["content"] if "text" in block)
+        raise BenchError(f"The tool failed: {text[:300]}")
+    return type(result.get("content")) is list
 
 
-def ways_to_url(url: str, headers: Mapping[str, str]) -> list[Way]:
-    if url.startswith("ws"):
+def ways_to_url(url: str, headers: Mapping[str, str], transport: str | None = None) -> list[Way]:
+    if urlsplit(url).scheme in ("ws", "wss"):
         names = ["websocket"]
-    elif urlsplit(url).path.rstrip("/").endswith("/sse"):
+    elif transport == "sse" or (not transport and urlsplit(url).path.rstrip("/").endswith("/sse")):
         names = ["sse"]
     else:
         names = ["http", "http-session"]
@@ -73,17 +77,19 @@ def ways_to_url(url: str, headers: Mapping[str, str]) -> list[Way]:
 
 @asynccontextmanager
 async def ways_to_command(
-    command: Sequence[str], env: Mapping[str, str] | None = None
+    command: Sequence[str], env: Mapping[str, str], cwd: Path | None
 ) -> AsyncIterator[list[Way]]:
     with TemporaryFile("a+b") as log:
-        link = partial(StdioLink, command, env, log)
+        link = partial(StdioLink, command, env, log, cwd)
         yield [Way("stdio", link, log=log), Way("stdio-stateless", link, True, log=log)]
 
 
 @asynccontextmanager
-async def ways_to_file(spec: str, headers: Mapping[str, str]) -> AsyncIterator[list[Way]]:
+async def ways_to_file(spec: str) -> AsyncIterator[list[Way]]:
     """Serves the file twice: on stdio, and on a loopback port for the rest."""
-    mcpwire = [sys.executable, "-c", "from mcpwire._cli.main import main; main()"]
+    mcpwire = [sys.executable, "-m", "mcpwire"]
+    token = os.environ.get("MCPWIRE_TOKEN", "").strip()  # which that server is about to demand
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
     port = process.free_port()
     serve = [*mcpwire, "serve", spec, "--host", process.HOST, "--port", str(port)]
     with TemporaryFile("a+b") as log:
@@ -95,47 +101,51 @@ async def ways_to_file(spec: str, headers: Mapping[str, str]) -> AsyncIterator[l
             yield ways
 
 
-async def survey(ways: list[Way], plan: Plan, server: str) -> list[Result]:
+async def survey(ways: list[Way], plan: Plan) -> list[Result]:
     """A result for each way. One that cannot be opened has an error and no samples."""
-    results = [Result(plan.tool or "tools/list", way.name, server) for way in ways]
+    # The target goes unnamed: results get shared, and a URL or a command can hold a secret.
+    results = [Result(plan.tool or "tools/list", way.name, "target") for way in ways]
     opened: list[tuple[Result, Caller, Meter]] = []
+    schema: Message = {}
     async with AsyncExitStack() as stack:
         for way, result in zip(ways, results, strict=True):
             link = way.link()
             try:
                 caller = await stack.enter_async_context(Caller(link, stateless=way.stateless))
-                caller.mirrors = await _look_up(caller, plan.tool)
+                schema, caller.mirrors = await _look_up(caller, plan.tool)
             except BenchError as error:
                 result.error = f"{error} {process.last_words(way.log) if way.log else ''}".strip()
             else:
                 pid = link.pid if isinstance(link, StdioLink) else way.pid
                 opened.append((result, caller, Meter(pid) if pid else Meter()))
+        if not opened:
+            return results
+        operation, load = plan.operation(schema), plan.load()
         for turn in range(1 + plan.repeats):
+            seconds = plan.seconds * (1 if turn else WARM_UP)
             for result, caller, meter in opened:
                 if result.error:
                     continue
                 try:
-                    sample = await plan.measure(
-                        caller, meter, plan.seconds * (1 if turn else WARM_UP)
-                    )
+                    sample = await load(caller, operation, meter, seconds=seconds)
                     result.samples += [sample] if turn else []
                 except BenchError as error:
                     result.error = str(error)
     return results
 
 
-async def _look_up(caller: Caller, tool: str | None) -> Mirrors:
-    """Check that the tool exists, and learn which of its arguments also go in headers."""
+async def _look_up(caller: Caller, tool: str | None) -> tuple[Message, Mirrors]:
+    """The tool's input schema, and which of its arguments also go in headers."""
     names: list[str] = []
     params: Message = {}
     for _ in range(MAX_PAGES):
         page = await caller.request("tools/list", params)
         if tool is None:
-            return {}
+            return {}, {}
         try:
             for each in page["tools"]:
                 if each["name"] == tool:
-                    return find_mirrors(each["inputSchema"])
+                    return each["inputSchema"], find_mirrors(each["inputSchema"])
                 names.append(each["name"])
         except (LookupError, TypeError, ValueError) as error:
             raise BenchError(f"The list of tools is malformed: {error!r}") from None

@@ -1,0 +1,91 @@
+"""`mcpwire bench`."""
+
+import os
+import sys
+from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import partial
+from pathlib import Path
+
+import click
+from rich.console import Console
+
+from mcpwire._bench import process, survey
+from mcpwire._bench.link import BenchError
+from mcpwire._bench.results import Report, Result, table
+from mcpwire._cli.arguments import split_pairs, typed
+from mcpwire._cli.options import json_flag
+from mcpwire._cli.targets import HELP, Target, resolve, target_options
+
+MAX_SECONDS = 600
+
+
+@click.command(epilog=HELP)
+@target_options
+@click.argument("tool", required=False)
+@click.argument("pairs", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option(
+    "--in-flight",
+    default=32,
+    type=click.IntRange(1, 10_000),
+    show_default=True,
+    help="Requests kept waiting.",
+)
+@click.option("--rate", type=click.IntRange(1), help="Requests a second, in place of --in-flight.")
+@click.option(
+    "--seconds",
+    default=1.0,
+    type=click.FloatRange(0.01, MAX_SECONDS),
+    show_default=True,
+    help="Length of a turn.",
+)
+@click.option(
+    "--repeats",
+    default=3,
+    type=click.IntRange(1, 100),
+    show_default=True,
+    help="Turns for each transport.",
+)
+@json_flag
+def bench(
+    target: str,
+    config: Path | None,
+    headers: tuple[str, ...],
+    tool: str | None,
+    pairs: tuple[str, ...],
+    in_flight: int,
+    rate: int | None,
+    seconds: float,
+    repeats: int,
+    as_json: bool,
+) -> None:
+    """Measure calls of TOOL, or without one, tools/list.
+
+    A Python file is compared across all four transports. The tool really runs, thousands of
+    times.
+    """
+    found = resolve(target, config, headers)
+    plan = survey.Plan(tool, partial(typed, split_pairs(pairs)), in_flight, rate, seconds, repeats)
+    report = Report.begin("mcpwire bench", ["mcpwire"])
+
+    async def measure() -> list[Result]:
+        async with _ways(found) as ways:
+            return await survey.survey(ways, plan)
+
+    try:
+        report.results = process.run(measure())
+    except BenchError as error:
+        raise click.ClickException(str(error)) from None
+    if all(result.error for result in report.results):
+        raise click.ClickException("\n".join(dict.fromkeys(r.error for r in report.results)))
+    if as_json:
+        click.echo(report.dumps(), nl=False)
+    else:
+        Console(width=None if sys.stdout.isatty() else 120).print(table(report.results))
+
+
+def _ways(target: Target) -> AbstractAsyncContextManager[list[survey.Way]]:
+    if isinstance(target.address, str):
+        return nullcontext(survey.ways_to_url(target.address, target.headers, target.transport))
+    if target.file:
+        return survey.ways_to_file(target.file)
+    return survey.ways_to_command(target.address, os.environ | target.env, target.cwd)
