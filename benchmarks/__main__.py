@@ -14,7 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
 from benchmarks import launch, page, runner, targets
-from benchmarks.workloads import CELLS, QUICK, WORKLOADS, Cell
+from benchmarks.workloads import CELLS, QUICK, QUICK_REPEATS, WORKLOADS, Cell
 from mcpwire._bench import process
 from mcpwire._bench.results import Report, table
 
@@ -61,12 +61,14 @@ def main(
         draw(report, launch.ROOT / "docs/img")
         return
 
-    patterns = workload or (("*",) if full or speed or scale else QUICK)
+    among = CELLS
+    if not (workload or full or speed or scale):
+        among, repeats = QUICK, repeats or QUICK_REPEATS
     goals = targets.SPEED * speed + targets.SCALE * scale
     cells = [
         cell
-        for cell in CELLS
-        if any(fnmatch(cell.workload.name, pattern) for pattern in patterns)
+        for cell in among
+        if any(fnmatch(cell.workload.name, pattern) for pattern in workload or ["*"])
         and cell.transport in (transport or launch.TRANSPORTS)
         and cell.server in (server or launch.SERVERS)
         and (not goals or any(cell.key in goal.keys for goal in goals))

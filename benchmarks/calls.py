@@ -71,7 +71,7 @@ def large(mib: int) -> Measure:
 
     async def measure(running: Running, seconds: float) -> Sample:
         before = running.meter.resident_mib()
-        sample = await repeat(echo(mib << 20), 1)(running, seconds)
+        sample = await repeat(echo(mib << 20), 1)(running, seconds * max(1, mib / 5))
         return sample | {"growth_mib": peak_mib(running) - before}
 
     return measure

@@ -1,11 +1,12 @@
 """Rewrites the figures of docs/benchmarks.md, between its `<!-- figures: NAME -->` marks."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 from benchmarks import targets
 from benchmarks.launch import SERVERS, TRANSPORTS
+from benchmarks.workloads import NETWORK
 from mcpwire._bench.results import Report, Result
 
 BLOCK = re.compile(r"(<!-- figures: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -42,7 +43,10 @@ def _select(report: Report, workloads: Sequence[str], servers: Iterable[str]) ->
 
 
 def listing(
-    workloads: Sequence[str], figures: Sequence[str], servers: Sequence[str] = PEERS
+    workloads: Sequence[str],
+    figures: Sequence[str],
+    servers: Sequence[str] = PEERS,
+    transports: Collection[str] = TRANSPORTS,
 ) -> Callable[[Report], str]:
     """A row for each result, and a column for each figure."""
     kept = [len(workloads) > 1, True, len(servers) > 1]
@@ -56,6 +60,7 @@ def listing(
             only_kept(f"`{result.workload}`", TRANSPORTS[result.transport], SERVERS[result.server])
             + [result.show(f, spread=f in ("per_second", "cpu_us")) for f in figures]
             for result in _select(report, workloads, servers)
+            if result.transport in transports
         )
         return markdown(header, rows, sum(kept))
 
@@ -109,8 +114,10 @@ BLOCKS: dict[str, Callable[[Report], str]] = {
     "push-memory": comparison(_PUSH[2:], "subscriber_kib"),
     "push-latency": listing(_PUSH + _REDIS, ("per_second", "p50_ms", "p99_ms", "cpu_us"), _OURS),
     "stalled": listing(["stalled"], ("operations", "growth_mib"), _OURS),
-    "size": listing(["size-1m", "size-10m"], ("p50_ms", "cpu_us", "growth_mib"), _OURS),
-    "granian": listing(["echo-32"], ("per_second", "p99_ms", "cpu_us"), ["granian", "mcpwire"]),
+    "size": listing(["size-1m", "size-10m"], ("p50_ms", "cpu_us", "growth_mib")),
+    "granian": listing(
+        ["echo-32"], ("per_second", "p99_ms", "cpu_us"), ["granian", "mcpwire"], NETWORK
+    ),
     "clients": listing(["client-mcpwire", "client-sdk"], ("per_second", "p50_ms", "cpu_us"), _OURS),
 }
 

@@ -205,7 +205,8 @@ async def vitals(running: Running, baseline: Vitals | None = None) -> Vitals:
     return now
 
 
-async def soak(calls: int, disconnects: int, seed: int, console: Console) -> bool:
+async def soak(calls: int, disconnects: int, seed: int, console: Console) -> set[str]:
+    """Returns what leaked or went wrong. A wrong or lost reply raises."""
     run = Soak(seed)
     async with launch("mcpwire", "stdio", SETUP) as pipe, launch("mcpwire", "http", SETUP) as web:
         network = [replace(web, transport=transport) for transport in NETWORK]
@@ -225,7 +226,7 @@ async def soak(calls: int, disconnects: int, seed: int, console: Console) -> boo
                 warm = [await vitals(each) for each in (pipe, web)]
 
         console.print(", ".join(f"{count:,} {name}" for name, count in run.counts.items()))
-        passed = True
+        faults = set[str]()
         for running, first, warmed in zip((pipe, web), baseline, warm, strict=True):
             last = await vitals(running, first)
             growth = last.resident_mib / warmed.resident_mib - 1
@@ -235,13 +236,17 @@ async def soak(calls: int, disconnects: int, seed: int, console: Console) -> boo
                 f"descriptors {first.descriptors} -> {last.descriptors}, "
                 f"memory {warmed.resident_mib:.1f} -> {last.resident_mib:.1f} MiB ({growth:+.1%})"
             )
-            passed &= last.tasks <= first.tasks and last.descriptors <= first.descriptors
-            passed &= growth < MAX_GROWTH
+            checks = {
+                "tasks": last.tasks <= first.tasks,
+                "descriptors": last.descriptors <= first.descriptors,
+                "memory": growth < MAX_GROWTH,
+            }
+            faults |= {name for name, held in checks.items() if not held}
             running.log.seek(0)
             if b"Traceback" in (log := running.log.read()):
-                passed = False
+                faults.add("traceback")
                 console.out(log[log.index(b"Traceback") :][:4000].decode(errors="replace"))
-    return passed
+    return faults
 
 
 @click.command()
@@ -251,9 +256,9 @@ async def soak(calls: int, disconnects: int, seed: int, console: Console) -> boo
 def main(calls: int, disconnects: int, seed: int) -> None:
     """Check that no reply is lost or misrouted, and that nothing leaks."""
     console = Console(highlight=False, soft_wrap=True)
-    passed = process.run(soak(calls, disconnects, seed, console))
-    console.print("Passed." if passed else "Failed.")
-    sys.exit(not passed)
+    faults = process.run(soak(calls, disconnects, seed, console))
+    console.print(f"Failed: {', '.join(sorted(faults))}." if faults else "Passed.")
+    sys.exit(bool(faults))
 
 
 if __name__ == "__main__":

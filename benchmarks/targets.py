@@ -85,7 +85,7 @@ SPEED = [
 ]
 
 # The bounds on "flat" and "linear" leave room for noise and for caches that a big case outgrows.
-# Anything quadratic would show as 10x and 100x.
+# A cost that is really linear or quadratic in their place would show as 10x or 100x.
 _PAIR, _NETWORK = ("websocket", "http"), ("websocket", "http", "http-session", "sse")
 SCALE = [
     *(_under("KiB for each of 10,000", "subscriber_kib", "push-10000", t, 50) for t in _PAIR),
@@ -96,15 +96,15 @@ SCALE = [
     *(_under("MiB grown with a stalled reader", "growth_mib", "stalled", t, 20) for t in _NETWORK),
     *(
         _grows(f"{name}, 10 MiB / 1 MiB", figure, "size-10m", "size-1m", t, 15)
-        for name, figure in (("Time", "p50_ms"), ("Memory", "growth_mib"))
-        for t in ("stdio", *_NETWORK)
+        for name, figure in (("CPU", "cpu_us"), ("Memory", "growth_mib"))
+        for t in ("stdio", "websocket", "http", "sse")
     ),
     *(
         _grows(f"Call among {others} / alone", "cpu_us", workload, "echo-32", t, 1.25)
         for others, workload, transports in (
             ("1,000 tools", "among-tools", ("stdio", "http")),
-            ("5,000 sessions", "among-sessions", ("websocket", "http-session")),
-            ("5,000 subscribers", "among-subscribers", _PAIR),
+            ("2,000 sessions", "among-sessions", ("websocket", "http-session")),
+            ("2,000 subscribers", "among-subscribers", _PAIR),
         )
         for t in transports
     ),

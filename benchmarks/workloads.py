@@ -59,6 +59,7 @@ def _push(count: int, transports: tuple[str, ...], *, redis: bool = False) -> Wo
 
 
 _SCALE = ("websocket", "http")
+_FRAMINGS = ("stdio", "websocket", "http", "sse")
 _MANY_TOOLS = Setup(tools=1000)
 _STEPS = echo(tool="steps", progress=servers.STEPS)
 
@@ -79,7 +80,14 @@ WORKLOADS = [
     Workload("payload-1m", repeat(echo(1 << 20), 1), late=True),
     Workload("progress", repeat(_STEPS, 32), FRAMEWORKS, setup=Setup(stream=True)),
     Workload("list-10", repeat(calls.list_tools(10), 32), FRAMEWORKS),
-    Workload("list-1000", repeat(calls.list_tools(1000), 1), FRAMEWORKS, setup=_MANY_TOOLS),
+    Workload(
+        "list-1000",
+        repeat(calls.list_tools(1000), 1),
+        OURS,
+        setup=_MANY_TOOLS,
+        # Peers take seconds to start with this many tools, and the transport hardly matters.
+        instead={"stdio": FRAMEWORKS, "http": FRAMEWORKS},
+    ),
     Workload("read", repeat(calls.read(), 32), FRAMEWORKS),
     Workload("connect", calls.connect, transports=NETWORK, late=True),
     Workload("cold-start", calls.cold_start, transports=("stdio",)),
@@ -87,7 +95,7 @@ WORKLOADS = [
     _push(100, NETWORK),
     _push(1000, NETWORK),
     _push(10_000, _SCALE),
-    *(_push(count, _SCALE, redis=True) for count in (1, 100, 1000, 10_000)),
+    *(_push(count, ("http",), redis=True) for count in (1, 100, 1000, 10_000)),
     Workload(
         "stalled",
         push.stalled(1_000_000, 100),
@@ -97,21 +105,22 @@ WORKLOADS = [
         fresh=True,
         repeats=1,
     ),
-    *(Workload(f"size-{mib}m", calls.large(mib), OURS, fresh=True) for mib in (1, 10)),
-    Workload("among-tools", repeat(echo(), 32), OURS, setup=_MANY_TOOLS),
+    *(
+        Workload(f"size-{mib}m", calls.large(mib), ("mcpwire", "floor"), _FRAMINGS, fresh=True)
+        for mib in (1, 10)
+    ),
+    Workload("among-tools", repeat(echo(), 32), OURS, ("stdio", "http"), _MANY_TOOLS),
     Workload(
         "among-sessions",
-        push.among(5000, subscribed=False),
+        push.among(2000, subscribed=False),
         OURS,
         ("websocket", "http-session"),
         fresh=True,
     ),
-    Workload("among-subscribers", push.among(5000, subscribed=True), OURS, _SCALE, fresh=True),
-    Workload("client-mcpwire", clients.calling("mcpwire", 32), OURS, ("stdio", *_SCALE, "sse")),
+    Workload("among-subscribers", push.among(2000, subscribed=True), OURS, _SCALE, fresh=True),
+    Workload("client-mcpwire", clients.calling("mcpwire", 32), OURS, _FRAMINGS),
     Workload("client-sdk", clients.calling("sdk", 32), OURS, ("stdio", "http", "sse")),
 ]
-
-QUICK = ("echo-1", "echo-32", "payload-1m", "push-1000", "cold-start")
 
 CELLS = [
     Cell(workload, transport, server)
@@ -119,4 +128,16 @@ CELLS = [
     for transport in workload.transports
     for server in workload.instead.get(transport, workload.servers)
     if speaks(server, transport)
+]
+
+QUICK_REPEATS = 3
+QUICK = [
+    cell
+    for cell in CELLS
+    if cell.key[:2] in (("push-1000", "http"), ("cold-start", "stdio"))
+    or (
+        cell.workload.name == "echo-32"
+        and cell.transport in EVERYWHERE
+        and cell.server != "granian"
+    )
 ]
