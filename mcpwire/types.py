@@ -88,6 +88,9 @@ _Base64 = Annotated[
     str | bytes,
     BeforeValidator(lambda raw: base64.b64encode(raw).decode() if isinstance(raw, bytes) else raw),
 ]
+_TEXT_AS_BLOCK = BeforeValidator(
+    lambda content: {"type": "text", "text": content} if isinstance(content, str) else content
+)
 
 
 class _Model(BaseModel):
@@ -227,7 +230,7 @@ ContentBlock: TypeAlias = (
 
 class PromptMessage(_Model):
     role: Role
-    content: ContentBlock
+    content: Annotated[ContentBlock, _TEXT_AS_BLOCK]
 
 
 class CallToolResult(_WithMeta):
@@ -333,7 +336,7 @@ _SamplingBlock: TypeAlias = (
 
 class SamplingMessage(_WithMeta):
     role: Role
-    content: _SamplingBlock | list[_SamplingBlock]
+    content: Annotated[_SamplingBlock | list[_SamplingBlock], _TEXT_AS_BLOCK]
 
 
 class CreateMessageRequestParams(_WithMeta):
@@ -343,6 +346,8 @@ class CreateMessageRequestParams(_WithMeta):
     temperature: float | None = None
     stop_sequences: list[str] | None = None
     model_preferences: dict[str, Any] | None = None
+    include_context: str | None = None
+    metadata: dict[str, Any] | None = None
     tools: list[Tool] | None = None
     tool_choice: dict[str, Any] | None = None
 

@@ -3,26 +3,46 @@
 import asyncio
 import secrets
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mcpwire._protocol.adapt import ELICIT, adapt_question
 from mcpwire._protocol.codes import bad_params
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.revisions import SUBJECTS
+from mcpwire._server.context import IN_WORKER, Context
 from mcpwire._server.sealing import fingerprint, seal, unseal
 from mcpwire.errors import ConnectionClosedError, MCPError, ToolError
-
-if TYPE_CHECKING:
-    from mcpwire._server.context import Context
 
 # Questions asked this close together, as by `asyncio.gather`, share a round.
 _GATHER_SECONDS = 0.002
 
 
-async def ask(ctx: "Context[Any]", method: str, params: Object, key: str | None) -> Object:
+class Unwound(BaseException):
+    """Ends a worker thread's wait. There a cancellation is an ordinary, catchable Exception."""
+
+
+async def ask(ctx: Context[Any], method: str, params: Object, key: str | None) -> Object:
     params = adapt_question(method, params, ctx._revision, ctx.client_capabilities)
-    if not ctx._revision.stateless:
+    asker = asyncio.current_task() or ctx._call.task
+
+    def withdraw(_: object) -> None:
+        asker.cancel()
+
+    # A question from a thread or a stray task must not outlive its request.
+    ctx._call.task.add_done_callback(withdraw)
+    try:
+        if ctx._revision.stateless:
+            return await _ask_in_round(ctx, method, params, key)
         return await _ask_live(ctx, method, params)
+    except asyncio.CancelledError:
+        if IN_WORKER.get() and (ctx._call.done or (ctx._round and ctx._round.unwound)):
+            raise Unwound from None
+        raise
+    finally:
+        ctx._call.task.remove_done_callback(withdraw)
+
+
+async def _ask_in_round(ctx: Context[Any], method: str, params: Object, key: str | None) -> Object:
     if ctx.method not in SUBJECTS:
         raise RuntimeError(f"A stateless client cannot be asked anything during {ctx.method}")
     if ctx._round is None:
@@ -31,7 +51,7 @@ async def ask(ctx: "Context[Any]", method: str, params: Object, key: str | None)
     return await ctx._round.ask(method, params, key)
 
 
-async def _ask_live(ctx: "Context[Any]", method: str, params: Object) -> Object:
+async def _ask_live(ctx: Context[Any], method: str, params: Object) -> Object:
     if not ctx._outbox.streams:
         raise ToolError("The client must accept text/event-stream to be asked a question")
     if ctx._session.input_ended:
@@ -55,7 +75,7 @@ class Round:
     passes through `except Exception`, task groups and `gather(return_exceptions=True)`.
     """
 
-    def __init__(self, ctx: "Context[Any]") -> None:
+    def __init__(self, ctx: Context[Any]) -> None:
         params, host = ctx.params, ctx._host
         self.unwound = False
         self._ctx = ctx
@@ -76,6 +96,10 @@ class Round:
         # By key: the fingerprint of each question that was put, and the answers so far.
         self._asked: dict[str, str] = state.get("asked", {})
         self._answers: dict[str, Object] = state.get("answers", {})
+        # Kept at once, since this run may unwind before it gets as far as their questions.
+        for name, response in self.responses.items():
+            if sealed is None or name in self._asked:
+                self._answers.setdefault(name, response)
         self._seen: Counter[str] = Counter()
         self._open: Object = {}
         self._waiting: list[asyncio.Future[Object]] = []
@@ -94,11 +118,9 @@ class Round:
             self._asked[name] = question
             self._answers.pop(name, None)
         elif name in self._answers:
-            return self._answers[name]
-        elif name in self.responses:
-            if type(self.responses[name]) is not dict:
+            if type(self._answers[name]) is not dict:
                 raise bad_params(f"The input response {name!r} must be an object")
-            return self._answers.setdefault(name, self.responses[name])
+            return self._answers[name]
         self._open[name] = {"method": method, "params": params}
         loop = asyncio.get_running_loop()
         if self._timer is None:
@@ -118,7 +140,8 @@ class Round:
             future.cancel()
 
     def input_required(self, requests: Object | None = None) -> Object:
-        state = {"asked": self._asked, "answers": self._answers, "memo": self.memo}
+        answers = {name: each for name, each in self._answers.items() if name in self._asked}
+        state = {"asked": self._asked, "answers": answers, "memo": self.memo}
         host = self._ctx._host
         result: Object = {
             "resultType": "input_required",

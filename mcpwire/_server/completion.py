@@ -46,7 +46,7 @@ class Completer:
             choices = map(str, field.get("enum", ()))
             found = [choice for choice in choices if choice.casefold().startswith(typed)]
         if not isinstance(found, Completion):
-            values = list(found)
+            values = [found] if isinstance(found, str) else list(map(str, found))
             found = Completion(values=values, total=len(values), has_more=False)
         completion = found._wire()
         if len(found.values) > _MAX_VALUES:

@@ -3,9 +3,11 @@
 import asyncio
 import math
 from collections.abc import Collection, Mapping, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, overload
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import to_jsonable_python
 from typing_extensions import TypeVar
 
 from mcpwire._protocol import framing
@@ -33,7 +35,6 @@ from mcpwire.types import (
     ListRootsResult,
     LoggingLevel,
     SamplingMessage,
-    TextContent,
 )
 
 if TYPE_CHECKING:
@@ -44,6 +45,9 @@ if TYPE_CHECKING:
 
 State = TypeVar("State", default=Any)
 Model = TypeVar("Model", bound=BaseModel)
+
+# True in a plain function's worker thread, and in what that has the event loop run for it.
+IN_WORKER = ContextVar("mcpwire.in_worker", default=False)
 
 
 class Context(Generic[State]):
@@ -132,6 +136,7 @@ class Context(Generic[State]):
             raise ValueError(f"The log level must be one of {', '.join(SEVERITY)}, not {level!r}")
         wanted = self._log_level
         if wanted is not None and SEVERITY[level] >= SEVERITY[wanted]:
+            data = to_jsonable_python(data, serialize_unknown=True, bytes_mode="base64")
             named = {} if logger_name is None else {"logger": logger_name}
             await self.notify("notifications/message", {"level": level, "data": data, **named})
 
@@ -192,16 +197,20 @@ class Context(Generic[State]):
 
     async def sample(
         self,
-        messages: str | Sequence[SamplingMessage],
+        messages: str | Sequence[str | SamplingMessage | Object],
         *,
         max_tokens: int = 1024,
         key: str | None = None,
         **options: Any,
     ) -> CreateMessageResult:
         """Ask the client's model. `options` are fields of `CreateMessageRequestParams`."""
-        if isinstance(messages, str):
-            messages = [SamplingMessage(role="user", content=TextContent(text=messages))]
-        params = CreateMessageRequestParams(messages=[*messages], max_tokens=max_tokens, **options)
+        turns: list[Any] = [
+            {"role": "user", "content": each} if isinstance(each, str) else each
+            for each in ([messages] if isinstance(messages, str) else messages)
+        ]
+        params = CreateMessageRequestParams(messages=turns, max_tokens=max_tokens, **options)
+        if params.model_extra:
+            raise TypeError(f"sample() has no option {', '.join(params.model_extra)}")
         return _read(CreateMessageResult, await self._ask(SAMPLE, params._wire(), key))
 
     async def list_roots(self, *, key: str | None = None) -> ListRootsResult:

@@ -137,7 +137,8 @@ def _for_client(ctx: Context[Any], error: BaseException) -> MCPError | None:
 def _stateless_result(ctx: Context[Any], result: Object) -> Object:
     engine = ctx._host.engine
     kind = result.setdefault("resultType", "complete")
-    result["_meta"] = {**(result.get("_meta") or {}), SERVER_INFO_KEY: engine.identity}
+    info = engine.info if ctx.method == "server/discover" else engine.identity
+    result["_meta"] = {**(result.get("_meta") or {}), SERVER_INFO_KEY: info}
     if ctx.method in CACHEABLE and kind == "complete":
         hint = engine.cache_hints.get(ctx.method, _UNCACHED)
         result.setdefault("ttlMs", hint.ttl_ms)

@@ -5,9 +5,10 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from mcpwire._protocol import framing
 from mcpwire._protocol.codes import bad_params
 from mcpwire._protocol.framing import Object
-from mcpwire._server.schemas import compile_schema, describe, schema_of
+from mcpwire._server.schemas import compile_schema, describe, schema_of, without_null
 
 _FORMATS = ("email", "uri", "date", "date-time")
 
@@ -29,7 +30,7 @@ def _from_model(model: type[BaseModel]) -> Object:
 
 
 def _field(model: type[BaseModel], name: str, field: Object) -> Object:
-    field = dict(field)
+    field = dict(without_null(field))
     if "const" in field:
         field["enum"] = [field.pop("const")]
     if field.get("format") not in _FORMATS:
@@ -53,7 +54,7 @@ def read_form(form: type[BaseModel] | Object, content: Object) -> Any:
             return content
     else:
         try:
-            return form.model_validate(content)
+            return form.model_validate_json(framing.encode(content))
         except ValidationError as error:
             problems = describe(error)
     raise bad_params(f"The answer does not fit the form: {problems}")

@@ -3,18 +3,23 @@
 import contextlib
 import functools
 import inspect
+import itertools
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Annotated, Any, NotRequired
+from typing import Annotated, Any, NotRequired, get_args, get_origin
 
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from mcpwire._protocol import framing
 from mcpwire._protocol.framing import Object
-from mcpwire._server.context import Context
-from mcpwire._server.hints import alternatives, hints_of, is_subclass, typed_dict
-from mcpwire._server.schemas import compile_schema, describe, may_be_text, schema_of
+from mcpwire._server.arguments import booleans_for_numbers, is_plain, may_be_text
+from mcpwire._server.context import IN_WORKER, Context
+from mcpwire._server.hints import alternatives, hints_of, is_subclass, layers, typed_dict
+from mcpwire._server.schemas import compile_schema, describe, join_problems, problems_of, schema_of
 from mcpwire.errors import MCPError
+
+# With any of these, a schema may take more than its "properties" name.
+_OPEN_KEYWORDS = {"$ref", "allOf", "anyOf", "oneOf", "if", "patternProperties"}
 
 
 class BadArguments(Exception):
@@ -22,9 +27,10 @@ class BadArguments(Exception):
 
 
 def name_of(function: Any) -> str:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return str(getattr(function, "__name__", type(function).__name__))
+    for layer in layers(function):
+        if hasattr(layer, "__name__"):
+            return str(layer.__name__)
+    return type(layer).__name__
 
 
 @contextlib.contextmanager
@@ -55,7 +61,7 @@ def as_async(function: Callable[..., Any], *, thread: bool = True) -> Callable[.
             from anyio.to_thread import run_sync
 
             work = functools.partial(function, *args, **kwargs)
-            result = await run_sync(work, abandon_on_cancel=True)
+            result = await run_sync(_in_worker, work, abandon_on_cancel=True)
         else:
             result = function(*args, **kwargs)
         # A plain wrapper around an async function hands back its coroutine.
@@ -64,86 +70,140 @@ def as_async(function: Callable[..., Any], *, thread: bool = True) -> Callable[.
     return call
 
 
+def _in_worker(work: Callable[[], Any]) -> Any:
+    IN_WORKER.set(True)
+    return work()
+
+
 class Signature:
     """Turns a request's arguments into a function's."""
 
     def __init__(self, function: Callable[..., Any], written: Object | None = None) -> None:
         """A hand-`written` schema takes the place of the type hints."""
+        if isinstance(function, type):
+            raise TypeError("it is a class; register a function, or a method of an instance")
         hints = hints_of(function)
         self.returns = hints.get("return", Any)
         self.description = _docstring(function)
         self.context_name: str | None = None
-        fields: dict[str, Any] = {}
+        # What a partial fixes, such as a connection or a key, is not the client's to see or set.
+        partials = [layer for layer in layers(function) if isinstance(layer, functools.partial)]
+        fixed = {name for partial in partials for name in partial.keywords}
+        parameters: dict[str, tuple[Any, Any]] = {}
         takes_any = False
         for name, parameter in inspect.signature(function).parameters.items():
-            hint = hints.get(name, Any)
+            hint = hints.get(name, Context if name == "ctx" else Any)
             if parameter.kind is parameter.VAR_KEYWORD and written is not None:
                 takes_any = True
             elif parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise TypeError(f"the parameter {name} is {parameter.kind.description}")
             elif any(is_subclass(member, Context) for member in alternatives(hint)):
                 self.context_name = name
-            else:
-                fields[name] = _field(hint, parameter.default)
+            elif name not in fixed:
+                parameters[name] = (hint, parameter.default)
         self._validate: Callable[[Object], Object]
         if written is None:
-            self.schema = self._from_hints(fields)
+            self.schema = self._from_hints(parameters)
         else:
-            self.schema = self._from_schema(written, None if takes_any else set(fields))
-        properties = self.schema.get("properties", {})
-        self._never_text = [name for name, field in properties.items() if not may_be_text(field)]
+            self.schema = self._from_schema(written, parameters, fixed, takes_any)
+        # A hand-written schema is enforced to the letter, so there "5" is not a number.
+        self._decoded = object if written is None else (list, dict)
+        fields = self.schema.get("properties", {})
+        self.never_text = [name for name in fields if not may_be_text(fields[name], self.schema)]
 
-    def _from_hints(self, fields: dict[str, Any]) -> Object:
-        arguments = typed_dict("Arguments", fields)
+    def _from_hints(self, parameters: dict[str, tuple[Any, Any]]) -> Object:
+        fields = {name: _field(*parameter) for name, parameter in parameters.items()}
+        shape = typed_dict("Arguments", fields)
         # Some hosts invent an argument for a tool that takes none.
-        arguments.__pydantic_config__ = ConfigDict(
+        shape.__pydantic_config__ = ConfigDict(
             extra="forbid" if fields else "ignore", allow_inf_nan=False
         )
-        adapter: TypeAdapter[Object] = TypeAdapter(arguments)
-        self._validate = adapter.validator.validate_python
-        return schema_of(adapter, "validation")
-
-    def _from_schema(self, schema: Object, names: set[str] | None) -> Object:
-        if schema.get("type") != "object":
-            raise ValueError('an input schema must have "type": "object"')
-        if names is not None and (unknown := schema.get("properties", {}).keys() - names):
-            raise TypeError(f"it has no parameter for {sorted(unknown)} of its input schema")
-        check = compile_schema(schema)
+        adapter: TypeAdapter[Object] = TypeAdapter(shape)
+        schema, validator = schema_of(adapter, "validation"), adapter.validator
+        plain = all(map(is_plain, schema["properties"].values()))
 
         def validate(arguments: Object) -> Object:
-            if problems := check(arguments):
+            problems: list[tuple[Any, str]] = []
+            try:
+                if plain:
+                    has_booleans = bool in map(type, arguments.values())
+                    bound: Object = validator.validate_python(arguments)
+                else:
+                    data = framing.encode(arguments)
+                    has_booleans = b"true" in data or b"false" in data
+                    # Only from JSON does a strict model take text for a date, or a list for a set.
+                    bound = validator.validate_json(data)
+            except ValidationError as error:
+                problems = problems_of(error)
+            if problems or has_booleans:
+                slips = booleans_for_numbers(arguments, [schema], schema)
+                if text := join_problems(itertools.chain(problems, slips)):
+                    raise BadArguments(text)
+            return bound
+
+        self._validate = validate
+        return schema
+
+    def _from_schema(
+        self,
+        schema: Object,
+        parameters: dict[str, tuple[Any, Any]],
+        fixed: set[str],
+        takes_any: bool,
+    ) -> Object:
+        if schema.get("type") != "object":
+            raise ValueError('an input schema must have "type": "object"')
+        check = compile_schema(schema)
+        declared = {*schema.get("properties", ()), *schema.get("required", ())}
+        needed = [name for name, each in parameters.items() if each[1] is inspect.Parameter.empty]
+        if not takes_any and (unknown := declared - parameters.keys()):
+            raise TypeError(f"it has no parameter for {sorted(unknown)} of its input schema")
+        if not schema.keys() & _OPEN_KEYWORDS and (unknown := set(needed) - declared):
+            raise TypeError(f"its input schema has no property for {sorted(unknown)}")
+
+        def validate(arguments: Object) -> Object:
+            missing = (((name,), "Field required") for name in needed if name not in arguments)
+            if problems := check(arguments) or join_problems(missing):
                 raise BadArguments(problems)
-            return {key: each for key, each in arguments.items() if names is None or key in names}
+            return {
+                name: value
+                for name, value in arguments.items()
+                if name in parameters or (takes_any and name not in fixed)
+            }
 
         self._validate = validate
         return schema
 
     def bind(self, arguments: Object, ctx: Context[Any] | None) -> Object:
-        for name in self._never_text:
+        for name in self.never_text:
             # Hosts send lists, objects and numbers as JSON inside a string.
             if type(text := arguments.get(name)) is str:
                 with contextlib.suppress(MCPError):
-                    arguments = {**arguments, name: framing.decode(text.encode())}
-        try:
-            bound = self._validate(arguments)
-        except ValidationError as error:
-            raise BadArguments(describe(error)) from None
+                    if isinstance(value := framing.decode(text.encode()), self._decoded):
+                        arguments = {**arguments, name: value}
+        bound = self._validate(arguments)
         if self.context_name is not None:
             bound[self.context_name] = ctx
         return bound
 
 
 def _field(hint: Any, default: Any) -> Any:
+    if get_origin(hint) is Annotated and type(note := get_args(hint)[-1]) is str:
+        hint = Annotated[hint, Field(description=note)]
     if default is inspect.Parameter.empty:
         return hint
     info = default if isinstance(default, FieldInfo) else Field(default=default)
+    if info.default is None and alternatives(hint) == [hint]:
+        # `limit: int = None` is the old way to write an optional parameter.
+        hint = hint | None
     return Annotated[hint, info] if info.is_required() else NotRequired[Annotated[hint, info]]
 
 
 def _docstring(function: Any) -> str | None:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return inspect.cleandoc(function.__doc__) if function.__doc__ else None
+    for layer in layers(function):
+        if layer.__doc__ and layer.__doc__ != functools.partial.__doc__:
+            return inspect.cleandoc(layer.__doc__)
+    return None
 
 
 def refuse_generator(function: Callable[..., Any]) -> None:

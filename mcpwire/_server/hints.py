@@ -1,46 +1,88 @@
 """Reads a function's type hints into a form that pydantic takes."""
 
+import dataclasses
 import functools
 import inspect
-import operator
 import sys
+import traceback
 import types
 import typing
-from collections.abc import Callable
-from typing import Annotated, Any, Union, get_args, get_origin
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, Generic, Union, get_args, get_origin
 
 import typing_extensions
 
 
+def layers(function: Any) -> Iterator[Any]:
+    """A function and, if it is a partial, what it calls."""
+    yield function
+    if isinstance(function, functools.partial):
+        yield from layers(function.func)
+
+
 def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
-    while isinstance(function, functools.partial):
-        function = function.func
+    *_, function = layers(function)
+    function = inspect.unwrap(function)
     if not inspect.isroutine(function):
         function = type(function).__call__
-    hints = typing.get_type_hints(function, include_extras=True)
-    if sys.version_info >= (3, 12):
-        return hints
-    twins: dict[type, Any] = {}
-    return {name: _modernize(hint, twins) for name, hint in hints.items()}
+    try:
+        hints = typing.get_type_hints(function, include_extras=True)
+    except NameError:
+        hints = typing.get_type_hints(function, None, _names_around(function), include_extras=True)
+    if sys.version_info < (3, 12):
+        seen: set[type] = set()
+        for hint in hints.values():
+            _admit_typed_dicts(hint, seen)
+    return hints
 
 
-def _modernize(hint: Any, twins: dict[type, Any]) -> Any:
-    """On Python 3.11 pydantic refuses `typing.TypedDict`, so each gets a twin that it accepts."""
-    if typing.is_typeddict(hint):
-        if hint not in twins:
-            fields = typing.get_type_hints(hint, include_extras=True)
-            twin = twins[hint] = typed_dict(hint.__name__, fields)
-            twin.__doc__, twin.__module__ = hint.__doc__, hint.__module__
-            twin.__required_keys__ = hint.__required_keys__
-            twin.__annotations__ = {key: _modernize(each, twins) for key, each in fields.items()}
-        return twins[hint]
-    origin, arguments = get_origin(hint), get_args(hint)
-    modern = tuple(_modernize(argument, twins) for argument in arguments)
-    if all(map(operator.is_, modern, arguments)):
-        return hint
-    if origin is types.UnionType:
-        return functools.reduce(operator.or_, modern)
-    return origin[modern if len(modern) > 1 else modern[0]]
+def _names_around(function: Any) -> dict[str, Any]:
+    """A hint in quotes may name a class that is local to the code that is registering it."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if any(constant is function.__code__ for constant in frame.f_code.co_consts):
+            return dict(frame.f_locals)
+    return {}
+
+
+def _admit_typed_dicts(hint: Any, seen: set[type]) -> None:
+    """On Python 3.11 pydantic refuses `typing.TypedDict`, so each is given a twin to stand in."""
+    inner = list(get_args(hint))
+    cls = get_origin(hint) or hint
+    if isinstance(cls, typing_extensions.TypeAliasType):
+        inner.append(cls.__value__)
+    elif isinstance(cls, type) and cls not in seen and _has_fields(cls):
+        seen.add(cls)
+        try:
+            fields = typing.get_type_hints(cls, None, {cls.__name__: cls}, include_extras=True)
+        except NameError:
+            # pydantic either knows the name or reports it.
+            fields = cls.__annotations__
+        inner += fields.values()
+        if typing.is_typeddict(cls) and not hasattr(cls, "__get_pydantic_core_schema__"):
+            _give_twin(cls, fields)
+    for each in inner:
+        _admit_typed_dicts(each, seen)
+
+
+def _has_fields(cls: type) -> bool:
+    is_named_tuple = issubclass(cls, tuple) and hasattr(cls, "_fields")
+    return is_named_tuple or typing_extensions.is_typeddict(cls) or dataclasses.is_dataclass(cls)
+
+
+def _give_twin(cls: Any, fields: dict[str, Any]) -> None:
+    parameters = getattr(cls, "__parameters__", ())
+    generic: Any = Generic
+    bases = (typing_extensions.TypedDict, *([generic[parameters]] if parameters else ()))
+    twin: Any = types.new_class(cls.__name__, bases)
+    twin.__annotations__ = fields
+    for name in ("__doc__", "__module__", "__required_keys__", "__pydantic_config__"):
+        if hasattr(cls, name):
+            setattr(twin, name, getattr(cls, name))
+
+    def core_schema(source: Any, handler: Any) -> Any:
+        return handler.generate_schema(twin[get_args(source)] if get_args(source) else twin)
+
+    cls.__get_pydantic_core_schema__ = staticmethod(core_schema)
 
 
 def typed_dict(name: str, fields: dict[str, Any]) -> Any:

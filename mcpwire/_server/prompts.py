@@ -8,17 +8,18 @@ from mcpwire._protocol.framing import Object
 from mcpwire._server.catalog import Catalog, Entry, arguments_of
 from mcpwire._server.context import Context
 from mcpwire._server.functions import BadArguments, Signature, as_async
-from mcpwire._server.results import text_block, to_block
-from mcpwire._server.tools import CommonOptions, common_listing
+from mcpwire._server.results import to_block
+from mcpwire._server.tools import CommonOptions, check_options, common_listing
 from mcpwire.types import GetPromptResult, PromptMessage
 
 
 class Prompt(Entry):
     def __init__(self, function: Callable[..., Any], options: CommonOptions) -> None:
+        check_options(function, options, CommonOptions)
         self.signature = Signature(function)
         self.run = as_async(function, thread=options.get("thread", True))
         schema = self.signature.schema
-        listing = common_listing(function, self.signature, options, CommonOptions)
+        listing = common_listing(function, self.signature, options)
         listing["arguments"] = [
             {"name": name, "required": name in schema.get("required", ())}
             | {key: field[key] for key in ("title", "description") if key in field}
@@ -30,8 +31,14 @@ class Prompt(Entry):
 class Prompts(Catalog[Prompt]):
     async def render(self, ctx: Context[Any]) -> Object:
         prompt = self.get(ctx.params.get("name"), ctx)
+        # A host's form sends "" for a field left blank, which is no number or list.
+        given = {
+            name: value
+            for name, value in arguments_of(ctx).items()
+            if value != "" or name not in prompt.signature.never_text
+        }
         try:
-            arguments = prompt.signature.bind(arguments_of(ctx), ctx)
+            arguments = prompt.signature.bind(given, ctx)
         except BadArguments as error:
             raise bad_params(f"Invalid arguments for {prompt.key}: {error}") from None
         value = await prompt.run(**arguments)
@@ -46,8 +53,6 @@ class Prompts(Catalog[Prompt]):
 
 def _to_message(item: Any) -> Object:
     if isinstance(item, dict) and "role" in item:
-        if isinstance(item.get("content"), str):
-            item = item | {"content": text_block(item["content"])}
         item = PromptMessage.model_validate(item)
     if isinstance(item, PromptMessage):
         return item._wire()

@@ -13,7 +13,7 @@ from mcpwire._server.context import Context
 from mcpwire._server.functions import BadArguments, Signature, as_async
 from mcpwire._server.results import guess_mime_type, resource_result
 from mcpwire._server.templates import Template, checked_uri
-from mcpwire._server.tools import CommonOptions, common_listing
+from mcpwire._server.tools import CommonOptions, check_options, common_listing
 from mcpwire.errors import ResourceNotFoundError
 from mcpwire.types import Annotations, CacheHint
 
@@ -36,13 +36,14 @@ def _signature_for(template: Template, function: Callable[..., Any]) -> Signatur
 
 class Resource(Entry):
     def __init__(self, uri: str, function: Callable[..., Any], options: ResourceOptions) -> None:
+        check_options(function, options, ResourceOptions)
         self.template = Template(uri)
         self.signature = _signature_for(self.template, function)
         self.run = as_async(function, thread=options.get("thread", True))
         self.mime_type = options.get("mime_type") or guess_mime_type(self.signature.returns)
         self.cache = options.get("cache")
         annotations = options.get("annotations")
-        listing = common_listing(function, self.signature, options, ResourceOptions) | {
+        listing = common_listing(function, self.signature, options) | {
             "uriTemplate" if self.template.names else "uri": uri,
             "mimeType": self.mime_type,
             "size": options.get("size"),
@@ -80,7 +81,7 @@ class Resources:
         except BadArguments as error:
             raise bad_params(f"Invalid values for {resource.key}: {error}") from None
         result = resource_result(uri, await resource.run(**arguments), resource.mime_type)
-        if resource.cache is not None:
+        if resource.cache is not None and ctx._revision.stateless:
             result |= {"ttlMs": resource.cache.ttl_ms, "cacheScope": resource.cache.scope}
         return result
 

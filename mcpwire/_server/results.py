@@ -2,11 +2,13 @@
 
 import base64
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping
-from typing import Any, get_args
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, Never, NoReturn, get_args
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, SchemaSerializer, core_schema
 
 from mcpwire._protocol import framing
@@ -34,11 +36,14 @@ def tool_failure(text: str) -> Object:
     return {"content": [text_block(text)], "isError": True}
 
 
-def to_json(value: Any, serializer: Any = _ANY) -> tuple[Any, str]:
+def to_json(value: Any, serializer: Any = _ANY, warnings: Any = False) -> tuple[Any, str]:
     """A value as plain data, and as text for a model to read."""
     try:
-        plain = serializer.to_python(value, mode="json", by_alias=True, warnings=False)
+        plain = serializer.to_python(value, mode="json", by_alias=True, warnings=warnings)
     except (PydanticSerializationError, ValueError) as error:
+        # What the user's own serializer or property raises is a crash, whose text stays here.
+        if error.__cause__ or (error.__traceback__ and error.__traceback__.tb_next):
+            raise
         raise EncodeError(str(error)) from None
     if type(plain) is str:
         return plain, plain
@@ -53,7 +58,7 @@ def _refuse_non_finite(value: Any, path: str) -> None:
     if isinstance(value, float) and not math.isfinite(value):
         name = "NaN" if math.isnan(value) else "infinite"
         raise EncodeError(f"{path} is {name}, which JSON cannot carry")
-    if isinstance(value, dict | list | tuple | set | frozenset):
+    if isinstance(value, dict | list | tuple | set | frozenset | deque):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             _refuse_non_finite(item, f"{path}.{key}")
 
@@ -72,7 +77,10 @@ def infer_result(value: Any, *, structured: bool = True) -> Object:
     if value is None:
         return {"content": []}
     if isinstance(value, CallToolResult):
-        return value._wire()
+        if value.structured_content is None:
+            return value._wire()
+        data = to_json(value.structured_content)[0]
+        return value._wire() | {"structuredContent": data}
     items = value if isinstance(value, list | tuple) else [value]
     if any(isinstance(item, BLOCKS) for item in items):
         return {"content": [to_block(item) for item in items]}
@@ -82,8 +90,8 @@ def infer_result(value: Any, *, structured: bool = True) -> Object:
     return {"content": [text_block(text)]}
 
 
-def _holds_content(hint: Any) -> bool:
-    return is_subclass(hint, (*BLOCKS, CallToolResult)) or any(map(_holds_content, get_args(hint)))
+def _holds(hint: Any, kinds: tuple[type, ...]) -> bool:
+    return is_subclass(hint, kinds) or any(_holds(each, kinds) for each in get_args(hint))
 
 
 class Output:
@@ -92,20 +100,33 @@ class Output:
     def __init__(self, hint: Any, written: Object | None, structured: bool | None) -> None:
         self.schema = written
         self._structured = structured is not False
-        self._check = None if written is None else compile_schema(written)
+        if written is not None:
+            self._check = compile_schema(written)
         self._adapter: TypeAdapter[Any] | None = None
         self._wrapped = False
+        self.bare = written is not None and written.get("type") != "object"
         # Text is not repeated as a structured value, which would double it on the wire.
-        shapeless = (Any, object, type(None), bytes) + (() if structured else (str,))
+        shapeless = (Any, object, type(None), NoReturn, Never, bytes) + (
+            () if structured else (str,)
+        )
         if written is None and self._structured:
-            if _holds_content(hint) or all(each in shapeless for each in alternatives(hint)):
+            is_content = _holds(hint, (*BLOCKS, CallToolResult))
+            if is_content or all(each in shapeless for each in alternatives(hint)):
                 if structured:
                     raise TypeError("structured_output=True needs a return type that is data")
                 return
-            self._adapter = TypeAdapter(hint)
-            schema = schema_of(self._adapter, "serialization")
+            try:
+                self._adapter = TypeAdapter(hint)
+                schema = schema_of(self._adapter, "serialization")
+            except PydanticUserError as error:
+                problem = f"its return type {hint} has no JSON Schema"
+                raise TypeError(f"{problem}; change it, or pass structured_output=False") from error
             self._wrapped = schema.get("type") != "object"
             self.schema = wrap_schema(schema) if self._wrapped else schema
+
+    @functools.cached_property
+    def _check(self) -> Callable[[Any], str]:
+        return compile_schema(self.schema or {})
 
     def result(self, value: Any) -> Object:
         if self.schema is None:
@@ -116,18 +137,23 @@ class Output:
             inner = value.structured_content
             inner = inner.get("result") if self._wrapped and isinstance(inner, dict) else inner
             return value._wire() | {"structuredContent": self.result(inner)["structuredContent"]}
+        doubtful = self._adapter is None
         if self._adapter is None:
             plain, text = to_json(value)
-            problems = self._check(plain) if self._check else ""
-            if problems:
-                raise EncodeError(f"it does not match the output schema: {problems}")
         else:
             try:
                 value = self._adapter.validator.validate_python(value, by_name=True)
             except ValidationError as error:
                 raise EncodeError(f"it does not match the return type: {describe(error)}") from None
-            plain, text = to_json(value, self._adapter.serializer)
+            try:
+                plain, text = to_json(value, self._adapter.serializer, "error")
+            except EncodeError:
+                # Validation trusts an instance, such as a dataclass, whatever its fields hold.
+                plain, text = to_json(value, self._adapter.serializer)
+                doubtful = True
         structured = {"result": plain} if self._wrapped else plain
+        if doubtful and (problems := self._check(structured)):
+            raise EncodeError(f"it does not match the output schema: {problems}")
         return {"content": [text_block(text)], "structuredContent": structured}
 
 
@@ -136,8 +162,8 @@ def guess_mime_type(hint: Any) -> str | None:
         return "text/plain"
     if hint is bytes:
         return "application/octet-stream"
-    is_data = is_subclass(hint, (Mapping, BaseModel)) or dataclasses.is_dataclass(hint)
-    is_contents = is_subclass(hint, (*_CONTENTS, ReadResourceResult))
+    is_data = is_subclass(hint, (Mapping, list, BaseModel)) or dataclasses.is_dataclass(hint)
+    is_contents = _holds(hint, (*_CONTENTS, ReadResourceResult))
     return "application/json" if is_data and not is_contents else None
 
 

@@ -1,7 +1,7 @@
 """JSON Schemas: published in the plain form that hosts accept, or hand-written and enforced."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -55,7 +55,7 @@ def schema_of(adapter: TypeAdapter[Any], mode: JsonSchemaMode) -> Object:
             node[key] = {field: inline(item, within) for field, item in node[key].items()}
         if mode == "validation":
             for field in node.get("properties", {}).keys() - node.get("required", ()):
-                node["properties"][field] = _without_null(node["properties"][field])
+                node["properties"][field] = without_null(node["properties"][field])
         return node
 
     result: Object = inline(schema, ())
@@ -63,32 +63,28 @@ def schema_of(adapter: TypeAdapter[Any], mode: JsonSchemaMode) -> Object:
     return result | {"$defs": cyclic} if cyclic else result
 
 
-def _without_null(field: Any) -> Any:
+def without_null(field: Any) -> Any:
     """Leaving an optional field out says the same as null, and every host understands it."""
-    if not isinstance(field, dict) or _NULL not in field.get("anyOf", ()):
+    if not isinstance(field, dict):
         return field
-    others = [option for option in field["anyOf"] if option != _NULL]
-    rest = {k: v for k, v in field.items() if k != "anyOf" and (k, v) != ("default", None)}
-    return (others[0] if len(others) == 1 else {"anyOf": others}) | rest
-
-
-def may_be_text(schema: Any) -> bool:
-    if not isinstance(schema, dict):
-        return True
-    if options := schema.get("anyOf") or schema.get("oneOf"):
-        return any(map(may_be_text, options))
-    if "enum" in schema:
-        return any(isinstance(choice, str) for choice in schema["enum"])
-    return "string" in schema["type"] if "type" in schema else "$ref" not in schema
+    field = {key: value for key, value in field.items() if key != "default" or value is not None}
+    if _NULL not in field.get("anyOf", ()):
+        return field
+    others = [option for option in field.pop("anyOf") if option != _NULL]
+    return (others[0] if len(others) == 1 else {"anyOf": others}) | field
 
 
 def describe(error: ValidationError) -> str:
+    return join_problems(problems_of(error))
+
+
+def problems_of(error: ValidationError) -> list[tuple[Any, str]]:
     """Names each field. The values stay out, since they may be huge or secret."""
     problems = error.errors(include_url=False, include_input=False, include_context=False)
-    return _join((problem["loc"], problem["msg"]) for problem in problems)
+    return [(problem["loc"], problem["msg"]) for problem in problems[:_MAX_PROBLEMS]]
 
 
-def _join(problems: Iterator[tuple[Any, str]]) -> str:
+def join_problems(problems: Iterable[tuple[Any, str]]) -> str:
     return "; ".join(
         f"{'.'.join(map(str, path))[:200]}: {text[:300]}" if path else text[:300]
         for path, text in itertools.islice(problems, _MAX_PROBLEMS)
@@ -117,7 +113,8 @@ def compile_schema(schema: Object) -> Callable[[Any], str]:
     validator = validator_class(schema, registry=registry)
 
     def check(value: Any) -> str:
-        return _join((e.absolute_path, _brief(e.message)) for e in validator.iter_errors(value))
+        errors = validator.iter_errors(value)
+        return join_problems((error.absolute_path, _brief(error.message)) for error in errors)
 
     return check
 

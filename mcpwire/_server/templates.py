@@ -29,17 +29,20 @@ class Template:
         self.text = text
         self.names: list[str] = []
         self._query: list[str] = []
-        self._open_ended = False
+        self._relative: list[str] = []
+        # Whether the next variable may begin in several places: in this segment, or in any.
+        self._loose = self._spanned = False
         *parts, tail = _EXPRESSION.split(text)
+        self._marks = _marks("".join(parts[::3]) + tail)
         pattern = ""
         for index in range(0, len(parts), 3):
             literal, operator, body = parts[index : index + 3]
             if self._query or (self.names and not literal and operator in ("", "+")):
                 raise ValueError(f"nothing tells where {{{body}}} begins in {text!r}")
-            following = (parts[index + 3] if index + 3 < len(parts) else tail)[:1]
-            pattern += self._literal(literal) + self._variable(operator, body, following)
-        if self._query and tail:
-            raise ValueError(f"the query must come last in {text!r}")
+            last = not tail and parts[index + 3 : index + 5] in ([], ["", "?"])
+            pattern += self._literal(literal) + self._variable(literal, operator, body, last)
+        if self._query and (tail or any(self._marks)):
+            raise ValueError(f"the query must come last in {text!r}, and only once")
         self._pattern = re.compile(pattern + self._literal(tail), re.DOTALL)
 
     def _literal(self, text: str) -> str:
@@ -47,7 +50,8 @@ class Template:
             raise ValueError(f"the braces in {self.text!r} do not pair up")
         return re.escape(text)
 
-    def _variable(self, operator: str, body: str, following: str) -> str:
+    def _variable(self, before: str, operator: str, body: str, last: bool) -> str:
+        """No two tries at a variable read the same text, so matching takes linear time."""
         names = body.split(",") if operator == "?" else [body.removesuffix("*")]
         for name in names:
             if not name.isidentifier() or name in self.names:
@@ -55,25 +59,39 @@ class Template:
             self.names.append(name)
         if operator == "?":
             self._query = names
-            return r"(?:\?(?P<_query>[^#]*))?"
+            return ""
         spans = operator == "+" or body.endswith("*")
-        # Only one variable may run past the text that follows it, so that matching stays quick.
-        stops = "" if spans else "/"
-        if self._open_ended:
-            if spans and following:
-                raise ValueError(f"{{{operator}{body}}} makes {self.text!r} ambiguous")
-            stops += following
-        elif spans or following not in ("", "/"):
-            self._open_ended = True
-        group = f"(?P<{names[0]}>[^{re.escape(stops)}?#]+)"
+        new_segment = "/" in before or operator == "/"
+        self._loose = self._spanned or (self._loose and not new_segment)
+        if not spans:
+            barrier = f"(?!{re.escape(before)})" if self._loose and not new_segment else ""
+            value = f"(?:{barrier}[^/?#])+" if barrier else "[^/?#]+"
+        elif last or not self._loose:
+            value = "[^?#]+"
+        else:
+            raise ValueError(f"{{{operator}{body}}} makes {self.text!r} ambiguous")
+        # `file://{+path}` and `http://host{+path}` are meant to take a path from its first slash.
+        if not spans or operator == "/" or (before.endswith("/") and not before.endswith("://")):
+            self._relative.append(names[0])
+        self._loose, self._spanned = True, self._spanned or spans
+        group = f"(?P<{names[0]}>{value})"
         return f"(?:/{group})?" if operator == "/" else group
 
     def match(self, uri: str) -> dict[str, str] | None:
-        """Values that could lead out of a folder, by `..` or a NUL, never match."""
-        if (found := self._pattern.fullmatch(uri)) is None:
+        """Values that could lead out of a folder, by `..`, a NUL or a first slash, never match."""
+        path, _, query = uri.partition("?") if self._query else (uri, "", "")
+        # No variable takes these, and a spanning one would find that out again at every try.
+        if _marks(path) != self._marks or "#" in query:
             return None
-        groups = found.groupdict()
-        query = parse_qsl(groups.pop("_query", None) or "", keep_blank_values=True)
-        values = {name: unquote(value) for name, value in groups.items() if value is not None}
-        values |= {name: value for name, value in query if name in self._query}
-        return None if any(map(_CLIMBS.search, values.values())) else values
+        if (found := self._pattern.fullmatch(path)) is None:
+            return None
+        values = {name: unquote(value) for name, value in found.groupdict().items() if value}
+        if query:
+            pairs = parse_qsl(query, keep_blank_values=True)
+            values |= {name: value for name, value in pairs if name in self._query}
+        absolute = any(values.get(name, "").startswith(("/", "\\")) for name in self._relative)
+        return None if absolute or any(map(_CLIMBS.search, values.values())) else values
+
+
+def _marks(text: str) -> tuple[int, int]:
+    return text.count("?"), text.count("#")

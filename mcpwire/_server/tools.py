@@ -14,11 +14,19 @@ from mcpwire._server.dispatch import sole_cause
 from mcpwire._server.functions import BadArguments, Signature, as_async, name_of, refuse_generator
 from mcpwire._server.results import Output, tool_failure
 from mcpwire.errors import MCPError, ResourceNotFoundError, ToolError
-from mcpwire.types import Icon, ToolAnnotations
+from mcpwire.types import CacheHint, Icon, ToolAnnotations
 
 logger = logging.getLogger("mcpwire")
 
 _NAME = re.compile(r"[A-Za-z0-9_./-]{1,128}")
+# A listing with a value of the wrong type would make a strict client refuse the whole list.
+_OPTION_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("name", "title", "description", "mime_type"), str),
+    **dict.fromkeys(("meta", "input_schema", "output_schema"), dict),
+    "size": int,
+    "timeout": int | float,
+    "cache": CacheHint,
+}
 
 
 class CommonOptions(TypedDict, total=False):
@@ -39,13 +47,20 @@ class ToolOptions(CommonOptions, total=False):
     timeout: float
 
 
-def common_listing(
-    function: Callable[..., Any], signature: Signature, options: CommonOptions, known: Any
-) -> Object:
-    """What tools, resources and prompts all list. `known` declares the valid options."""
+def check_options(function: Callable[..., Any], options: CommonOptions, known: Any) -> None:
+    """`known` declares the valid options."""
     refuse_generator(function)
     if unknown := options.keys() - known.__optional_keys__:
         raise TypeError(f"there is no option {', '.join(sorted(unknown))}")
+    for name, value in options.items():
+        if value is not None and not isinstance(value, kind := _OPTION_TYPES.get(name, object)):
+            raise TypeError(f"{name} must be {getattr(kind, '__name__', kind)}, not {value!r}")
+
+
+def common_listing(
+    function: Callable[..., Any], signature: Signature, options: CommonOptions
+) -> Object:
+    """What tools, resources and prompts all list."""
     return {
         "name": options.get("name") or name_of(function),
         "title": options.get("title"),
@@ -57,14 +72,17 @@ def common_listing(
 
 class Tool(Entry):
     def __init__(self, function: Callable[..., Any], options: ToolOptions) -> None:
+        check_options(function, options, ToolOptions)
         self.signature = Signature(function, options.get("input_schema"))
         self.output = Output(
             self.signature.returns, options.get("output_schema"), options.get("structured_output")
         )
         self.run = as_async(function, thread=options.get("thread", True))
         self.timeout = options.get("timeout")
+        if self.timeout is not None and not self.timeout > 0:
+            raise ValueError(f"timeout must be above 0, not {self.timeout}")
         self.mirrors = find_mirrors(self.signature.schema)
-        listing = common_listing(function, self.signature, options, ToolOptions)
+        listing = common_listing(function, self.signature, options)
         if not _NAME.fullmatch(listing["name"]):
             raise ValueError(f"its name {listing['name']!r} must match {_NAME.pattern}")
         annotations = options.get("annotations")
@@ -86,8 +104,17 @@ class Tools(Catalog[Tool]):
         try:
             work = tool.run(**tool.signature.bind(arguments, ctx))
             value = await (within(timeout, work) if timeout else work)
-            return tool.output.result(value)
-        except Exception as error:
+            result = tool.output.result(value)
+            if tool.output.bare and not ctx._revision.bare_results and not result.get("isError"):
+                # This client was shown the schema wrapped, even if the value is an object.
+                result["structuredContent"] = {"result": result["structuredContent"]}
+            return result
+        except (Exception, SystemExit) as error:
+            return explain_failure(tool.key, error)
+        except asyncio.CancelledError as error:
+            if (asyncio.current_task() or ctx._call.task).cancelling():
+                raise
+            # Not this call but something that the tool awaited was cancelled.
             return explain_failure(tool.key, error)
 
 
