@@ -193,7 +193,7 @@ def _field(hint: Any, default: Any) -> Any:
     if default is inspect.Parameter.empty:
         return hint
     info = default if isinstance(default, FieldInfo) else Field(default=default)
-    if info.default is None and alternatives(hint) == [hint]:
+    if info.default is None and type(None) not in alternatives(hint):
         # `limit: int = None` is the old way to write an optional parameter.
         hint = hint | None
     return Annotated[hint, info] if info.is_required() else NotRequired[Annotated[hint, info]]

@@ -12,6 +12,9 @@ from typing import Annotated, Any, Generic, Union, get_args, get_origin
 
 import typing_extensions
 
+# What `type Name = ...` makes.
+_ALIASES: Any = (typing_extensions.TypeAliasType, getattr(typing, "TypeAliasType", ()))
+
 
 def layers(function: Any) -> Iterator[Any]:
     """A function and, if it is a partial, what it calls."""
@@ -48,7 +51,7 @@ def _admit_typed_dicts(hint: Any, seen: set[type]) -> None:
     """On Python 3.11 pydantic refuses `typing.TypedDict`, so each is given a twin to stand in."""
     inner = list(get_args(hint))
     cls = get_origin(hint) or hint
-    if isinstance(cls, typing_extensions.TypeAliasType):
+    if isinstance(cls, _ALIASES):
         inner.append(cls.__value__)
     elif isinstance(cls, type) and cls not in seen and _has_fields(cls):
         seen.add(cls)
@@ -91,7 +94,9 @@ def typed_dict(name: str, fields: dict[str, Any]) -> Any:
 
 
 def alternatives(hint: Any) -> list[Any]:
-    """The members of a union, without their `Annotated` wrappers."""
+    """The members of a union, without their aliases and `Annotated` wrappers."""
+    if isinstance(hint, _ALIASES):
+        return alternatives(hint.__value__)
     if get_origin(hint) is Annotated:
         return alternatives(get_args(hint)[0])
     if get_origin(hint) in (Union, types.UnionType):

@@ -90,8 +90,13 @@ def infer_result(value: Any, *, structured: bool = True) -> Object:
     return {"content": [text_block(text)]}
 
 
-def _holds(hint: Any, kinds: tuple[type, ...]) -> bool:
-    return is_subclass(hint, kinds) or any(_holds(each, kinds) for each in get_args(hint))
+def _holds(hint: Any, kinds: tuple[type, ...], within: tuple[Any, ...] = ()) -> bool:
+    # An alias may contain itself.
+    return hint not in within and any(
+        is_subclass(member, kinds)
+        or any(_holds(each, kinds, (*within, hint)) for each in get_args(member))
+        for member in alternatives(hint)
+    )
 
 
 class Output:
@@ -104,7 +109,6 @@ class Output:
             self._check = compile_schema(written)
         self._adapter: TypeAdapter[Any] | None = None
         self._wrapped = False
-        self.bare = written is not None and written.get("type") != "object"
         # Text is not repeated as a structured value, which would double it on the wire.
         shapeless = (Any, object, type(None), NoReturn, Never, bytes) + (
             () if structured else (str,)

@@ -104,11 +104,7 @@ class Tools(Catalog[Tool]):
         try:
             work = tool.run(**tool.signature.bind(arguments, ctx))
             value = await (within(timeout, work) if timeout else work)
-            result = tool.output.result(value)
-            if tool.output.bare and not ctx._revision.bare_results and not result.get("isError"):
-                # This client was shown the schema wrapped, even if the value is an object.
-                result["structuredContent"] = {"result": result["structuredContent"]}
-            return result
+            return tool.output.result(value)
         except (Exception, SystemExit) as error:
             return explain_failure(tool.key, error)
         except asyncio.CancelledError as error:

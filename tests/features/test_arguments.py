@@ -337,7 +337,9 @@ async def test_methods_partials_and_wrappers_show_only_their_free_parameters(fun
     assert (tool.description, result.structured_content) == ("Doubles.", {"result": 8})
 
 
-@pytest.mark.parametrize("hint", [Context, Context[dict], Context | None, "Context"])
+@pytest.mark.parametrize(
+    "hint", [Context, Context[dict], Context | None, "Context", TypeAliasType("Ctx", Context)]
+)
 async def test_the_context_is_given_and_never_listed(hint):
     def typed(request: hint = None):
         return request.method

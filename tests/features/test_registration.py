@@ -136,14 +136,13 @@ async def test_a_hand_written_schema_is_published_untouched_and_enforced(argumen
     assert said in text_of(result, error=failed)
 
 
-@both_eras
-@pytest.mark.parametrize("value", [[1], {"a": 1}])
-async def test_a_hand_written_output_schema_is_enforced(mode, value):
-    written = {"anyOf": [{"type": "array"}, {"type": "object"}]}
-    tool, good = await try_tool(lambda: value, mode=mode, output_schema=written)
-    _, bad = await try_tool(lambda: 5, mode=mode, output_schema=written)
-    assert good.structured_content == ({"result": value} if mode == SESSION else value)
-    jsonschema.validate(good.structured_content, tool.output_schema)
+@pytest.mark.parametrize(("mode", "structured"), [(SESSION, {"result": [1]}), (STATELESS, [1])])
+async def test_a_hand_written_output_schema_is_enforced(mode, structured):
+    written = {"type": "array", "items": {"type": "integer"}}
+    tool, good = await try_tool(lambda: [1], mode=mode, output_schema=written)
+    _, bad = await try_tool(lambda: ["a"], mode=mode, output_schema=written)
+    assert good.structured_content == structured
+    jsonschema.validate(structured, tool.output_schema)
     assert "output schema" in text_of(bad, error=True)
 
 

@@ -136,9 +136,10 @@ async def test_state_expires():
         assert "expired" in await finish(send, (await send())["requestState"])
 
 
-async def test_without_a_secret_no_other_server_can_read_the_state(send):
-    async with shop() as other:
-        assert "another key" in await finish(other, await halfway(send))
+@pytest.mark.parametrize("options", [{}, {"secret": ""}])
+async def test_without_a_secret_no_other_server_can_read_the_state(options):
+    async with shop(**options) as one, shop(**options) as other:
+        assert "another key" in await finish(other, await halfway(one))
 
 
 async def test_the_first_secret_seals_and_every_secret_opens(monkeypatch):

@@ -8,6 +8,7 @@ from typing import Any
 
 import pytest
 from pydantic import BaseModel, computed_field, field_serializer
+from typing_extensions import TypeAliasType
 
 from mcpwire import Client, MCPError, ToolError
 from mcpwire.types import (
@@ -104,7 +105,7 @@ async def test_each_revision_gets_only_the_content_types_that_it_has(mode, kinds
         ResourceLink(uri="a://b", name="b"),
         EmbeddedResource(resource=BlobResourceContents(uri="a://c", blob=b"\x00")),
     ]
-    server = server_with(returning(list[str | ImageContent], blocks))
+    server = server_with(returning(list[TypeAliasType("Part", str | ImageContent)], blocks))
     server.add_prompt(lambda: blocks, name="prompt")
     async with Client(server, mode=mode) as client:
         content = (await client.call_tool("tool")).content
