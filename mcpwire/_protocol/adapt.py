@@ -8,6 +8,7 @@ from mcpwire._protocol.revisions import Revision
 from mcpwire.errors import MCPError
 
 ELICIT, SAMPLE, LIST_ROOTS = "elicitation/create", "sampling/createMessage", "roots/list"
+_ROOT_KEYWORDS = ("$schema", "$id", "$defs", "definitions")
 
 
 def adapt_result(method: str, result: Object, revision: Revision) -> Object:
@@ -31,18 +32,31 @@ def _adapt_tool(tool: Object, revision: Revision) -> Object:
     if schema is None or (revision.structured_results and schema.get("type") == "object"):
         return tool
     tool = {key: value for key, value in tool.items() if key != "outputSchema"}
-    if revision.structured_results:
+    # Only a value that is not an object gets wrapped, so a schema that allows both has no form.
+    if revision.structured_results and "object" not in _as_list(schema.get("type", "object")):
         tool["outputSchema"] = wrap_schema(schema)
     return tool
 
 
 def wrap_schema(schema: Object) -> Object:
     """The schema of `{"result": value}`."""
-    inner = dict(schema)
-    top: Object = {
-        key: inner.pop(key) for key in ("$schema", "$defs", "definitions") if key in inner
-    }
+    inner = _moved(schema)
+    top: Object = {key: inner.pop(key) for key in _ROOT_KEYWORDS if key in inner}
     return {"type": "object", "properties": {"result": inner}, "required": ["result"], **top}
+
+
+def _moved(node: Any) -> Any:
+    """A copy whose pointers to the root follow it to its place in the wrapper."""
+    if isinstance(node, list):
+        return [_moved(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    copy = {key: _moved(value) for key, value in node.items()}
+    if isinstance(target := copy.get("$ref"), str):
+        root, _, path = target.partition("/")
+        if root == "#" and path.partition("/")[0] not in _ROOT_KEYWORDS:
+            copy["$ref"] = "#/properties/result" + target[1:]
+    return copy
 
 
 def _adapt_messages(messages: list[Object], revision: Revision) -> list[Object]:
@@ -83,7 +97,8 @@ def adapt_question(method: str, params: Object, revision: Revision, offered: Obj
     elif method == SAMPLE:
         if not _has(offered, "sampling"):
             raise _lacking("sampling")
-        uses_tools = "tools" in params or "toolChoice" in params
+        kinds = {b.get("type") for m in params.get("messages", ()) for b in _as_list(m["content"])}
+        uses_tools = params.keys() & {"tools", "toolChoice"} or kinds & {"tool_use", "tool_result"}
         if uses_tools and not (revision.rich_questions and _has(offered["sampling"], "tools")):
             raise _lacking("sampling", "tools")
         if not revision.rich_questions:
@@ -113,5 +128,5 @@ def _plain_form(params: Object, revision: Revision) -> Object:
         fields[name] = field = dict(field)
         if choices := field.pop("oneOf", None):
             field["enum"] = [choice["const"] for choice in choices]
-            field["enumNames"] = [choice["title"] for choice in choices]
+            field["enumNames"] = [choice.get("title", choice["const"]) for choice in choices]
     return {**params["requestedSchema"], "properties": fields}

@@ -1,11 +1,12 @@
 """JSON-RPC messages to and from bytes. Every transport goes through here."""
 
 import json
+import re
 from typing import Any, TypeAlias
 
 import orjson
 
-from mcpwire._protocol.codes import PARSE_ERROR, Refusal, over_limit
+from mcpwire._protocol.codes import INVALID_PARAMS, PARSE_ERROR, Refusal, over_limit
 from mcpwire.errors import MCPError
 
 Object: TypeAlias = dict[str, Any]
@@ -15,9 +16,17 @@ _BOM = b"\xef\xbb\xbf"
 # One pass over a message shows whether it can hold a huge integer or deep nesting.
 _OUTLINE = bytes.maketrans(b"123456789[", b"000000000{")
 _MAYBE_PAST_64_BITS = b"0" * 19
+_MAYBE_PAST_FLOATS = b"0" * 309
 # Some hosts split lines at these.
 _LINE_BREAKS = [(char.encode(), b"\\u%04x" % ord(char)) for char in "\x85\u2028\u2029"]
 _ORJSON_SPARE_BYTES = 4096
+_ORJSON_DEPTH = 1024
+# The scalar members at either end of a message, where clients put `id` and `method`.
+_EDGE_BYTES = 512
+_MEMBER = rb'\s*"\w+"\s*:\s*(?:"(?:[^"\\]|\\.)*"|-?\d+)\s*'
+_HEAD = re.compile(rb"\s*\{((?:%b,)*)" % _MEMBER)
+_TAIL = re.compile(rb"((?:,%b)*)\}\s*\Z" % _MEMBER)
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 
 class EncodeError(ValueError):
@@ -27,14 +36,25 @@ class EncodeError(ValueError):
 def decode(data: bytes, max_depth: int = 128) -> Any:
     data = data.removeprefix(_BOM)
     outline = data.translate(_OUTLINE)
+    # orjson rounds such an integer to a float, so then it only judges the syntax.
+    huge = _MAYBE_PAST_64_BITS in outline
     try:
-        value = orjson.loads(data)
-        if outline.count(b"{") > max_depth and _deeper_than(value, max_depth):
-            raise over_limit("The message is nested too deeply", "max_depth", max_depth, 400)
-        # orjson would round such an integer to a float.
-        return json.loads(data) if _MAYBE_PAST_64_BITS in outline else value
-    except (ValueError, RecursionError) as error:
+        overflows = huge and _MAYBE_PAST_FLOATS in outline
+        value = orjson.loads(re.sub(rb"(\d{20})\d+", rb"\1", data) if overflows else data)
+    except orjson.JSONDecodeError as error:
+        if error.msg.startswith("depth limit"):
+            raise _too_deep(min(max_depth, _ORJSON_DEPTH)) from None
         raise Refusal(400, PARSE_ERROR, f"Parse error: {error}") from None
+    if outline.count(b"{") > max_depth and _deeper_than(value, max_depth):
+        raise _too_deep(max_depth)
+    try:
+        return json.loads(data) if huge else value
+    except (ValueError, RecursionError) as error:
+        raise Refusal(400, INVALID_PARAMS, f"A value cannot be read exactly: {error}") from None
+
+
+def _too_deep(limit: int) -> MCPError:
+    return over_limit("The message is nested too deeply", "max_depth", limit, 400)
 
 
 def _deeper_than(value: Any, depth: int) -> bool:
@@ -107,11 +127,32 @@ def id_of(message: Any, key: str = "id") -> RequestId | None:
     return value if type(value) is int or type(value) is str else None
 
 
-class LineSplitter:
-    """Cuts a byte stream into messages. A line past the limit is dropped and given as None."""
+def refused_id(data: bytes, cause: MCPError) -> RequestId | None:
+    """The id of a request that was refused unread, so that its sender does not wait for ever."""
+    # What is not JSON has no id. Half of a surrogate pair is JSON, though it is not text.
+    if cause.code == PARSE_ERROR and not _SURROGATE.search(data):
+        return None
+    head, tail = _HEAD.match(data[:_EDGE_BYTES]), _TAIL.search(data[-_EDGE_BYTES:])
+    try:
+        members = decode(b'{%b"":0%b}' % (head[1], tail[1])) if head and tail else {}
+    except MCPError:
+        return None
+    return id_of(members) if "method" in members else None
 
-    def __init__(self, limit: int) -> None:
+
+class Excerpt(bytes):
+    """The two ends of a line that was too long to keep."""
+
+
+class LineSplitter:
+    """Cuts a byte stream into messages. A line past the limit is dropped and given as None.
+
+    With `excerpts` it is given as an `Excerpt` instead, once it has ended.
+    """
+
+    def __init__(self, limit: int, *, excerpts: bool = False) -> None:
         self._limit = limit
+        self._excerpts = excerpts
         self._partial = bytearray()
         self._skipping = False
 
@@ -119,18 +160,23 @@ class LineSplitter:
         *ends, rest = chunk.split(b"\n")
         lines: list[bytes | None] = []
         for line in ends:
-            if self._skipping:
-                self._skipping = False
-                continue
             if self._partial:
                 self._partial += line
                 line, self._partial = bytes(self._partial), bytearray()
-            line = line.removeprefix(_BOM).rstrip()
-            if line:
-                lines.append(line if len(line) <= self._limit else None)
-        if rest and not self._skipping:
-            self._partial += rest
-            if len(self._partial) > self._limit + len(_BOM + b"\r"):
-                self._partial, self._skipping = bytearray(), True
+            line = line.removeprefix(_BOM).removesuffix(b"\r")
+            if self._skipping or len(line) > self._limit:
+                if self._excerpts:
+                    lines.append(Excerpt(line[:_EDGE_BYTES] + line[_EDGE_BYTES:][-_EDGE_BYTES:]))
+                elif not self._skipping:
+                    lines.append(None)
+                self._skipping = False
+            elif line and not line.isspace():
+                lines.append(line)
+        self._partial += rest
+        if not self._skipping and len(self._partial) > self._limit + len(_BOM + b"\r"):
+            self._skipping = True
+            if not self._excerpts:
                 lines.append(None)
+        if self._skipping:
+            del self._partial[2 * _EDGE_BYTES : -2 * _EDGE_BYTES]
         return lines

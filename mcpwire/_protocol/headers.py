@@ -1,12 +1,13 @@
 """The HTTP headers that mirror a stateless request's body."""
 
 import base64
+import contextlib
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 from mcpwire._protocol.codes import HEADER_MISMATCH, quoted
-from mcpwire._protocol.framing import Object
+from mcpwire._protocol.framing import Object, decode
 from mcpwire._protocol.revisions import SUBJECTS, VERSION_KEY
 from mcpwire.errors import MCPError
 
@@ -75,7 +76,7 @@ def check_standard(headers: Headers, method: str, params: Object) -> None:
 def check_mirrors(headers: Headers, mirrors: Mirrors, arguments: Object) -> None:
     for name, path in mirrors.items():
         value = _value_at(arguments, path)
-        if type(value) is int and abs(value) > _SAFE_INTEGER:
+        if type(value) in (int, float) and abs(value) > _SAFE_INTEGER:
             raise _mismatch(f"{name} mirrors an integer outside the safe range")
         _expect(headers, name, value, encoded=True)
 
@@ -92,6 +93,10 @@ def for_request(method: str, params: Object, mirrors: Mirrors) -> dict[str, str]
 
 def _value_at(value: Any, path: tuple[str, ...]) -> Any:
     for key in path:
+        if type(value) is str:
+            # A tool takes an object as JSON in a string too, which must not dodge the header.
+            with contextlib.suppress(MCPError):
+                value = decode(value.encode())
         value = value.get(key) if isinstance(value, dict) else None
     return value
 

@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterable, Iterable
 
-from mcpwire._protocol.codes import too_large
+from mcpwire._protocol.codes import over_limit, too_large
+from mcpwire._protocol.framing import Excerpt
 from mcpwire._session.host import Host
 from mcpwire._session.outbox import Outbox, Pump, Write
 from mcpwire._session.session import Session, Source
@@ -25,7 +26,7 @@ class Connection:
         write: Write,
         linger: float | None = 0,
     ) -> None:
-        """Serve until either side ends. None in `incoming` stands for a message that was too large.
+        """Serve until either side ends. None or an `Excerpt` stands for a message too large.
 
         When `incoming` ends, running calls have `linger` seconds to be answered.
         """
@@ -40,6 +41,11 @@ class Connection:
         if not reader.cancelled():
             reader.result()
 
+    def abandon(self) -> None:
+        """End at once, as nobody reads the replies any more."""
+        self.session.close()
+        self.pump.stop()
+
     async def _read(
         self, incoming: AsyncIterable[Iterable[bytes | None]], linger: float | None
     ) -> None:
@@ -49,8 +55,8 @@ class Connection:
         try:
             async for messages in incoming:
                 for data in messages:
-                    if data is None or len(data) > limit:
-                        session.unreadable(too_large(limit), outbox)
+                    if data is None or type(data) is Excerpt or len(data) > limit:
+                        session.unreadable(too_large(limit), outbox, data or b"")
                     else:
                         session.receive(data, outbox, source)
                     if (burst := burst + 1) == _BURST:
@@ -65,8 +71,8 @@ class Connection:
                 session.fail_pending("The client closed its side before it answered")
                 session.input_ended = True
                 session.host.end_listens(session)
-                await session.wind_down(linger)
+                late = over_limit("The call outlasted the input", "stdin_grace", linger or 0)
+                await session.wind_down(linger, late)
         finally:
             if not session.closed:
-                session.close()
-                self.pump.stop()
+                self.abandon()

@@ -51,6 +51,9 @@ class Outbox:
         if data is not None:
             self.send(data)
 
+    def decline(self, error: MCPError) -> None:
+        """A notification was dropped. JSON-RPC has no way to say so, but HTTP has."""
+
     def hang_up(self) -> None:
         """End the connection but not the request, where the client can resume it."""
 

@@ -75,23 +75,26 @@ class Peer:
         if len(self.in_flight) >= self.limits.max_in_flight:
             raise over_limit("Too many requests", "max_in_flight", self.limits.max_in_flight)
 
+    def allows_batch(self, batch: list[Any]) -> bool:
+        return self.takes_batches
+
     def receive(self, data: bytes, outbox: Outbox, source: Any = None) -> None:
         try:
             message = framing.decode(data, self.limits.max_depth)
         except MCPError as error:
-            self.unreadable(error, outbox)
+            self.unreadable(error, outbox, data)
         else:
             self.accept(message, outbox, source)
 
-    def unreadable(self, error: MCPError, outbox: Outbox) -> None:
-        outbox.reply(framing.error(None, error), error)
+    def unreadable(self, error: MCPError, outbox: Outbox, data: bytes = b"") -> None:
+        outbox.reply(framing.error(framing.refused_id(data, error), error), error)
 
     def accept(self, message: Any, outbox: Outbox, source: Any = None) -> bool:
         """Act on a parsed message. Returns whether `outbox` gets a reply to it."""
         if type(message) is not list:
             return self._accept_one(message, outbox, outbox.reply, source)
         limit = self.limits.max_batch_length
-        if not self.takes_batches:
+        if not self.allows_batch(message):
             self.unreadable(bad_request("This protocol revision has no batches"), outbox)
         elif not message:
             self.unreadable(bad_request("A batch cannot be empty"), outbox)
@@ -123,12 +126,15 @@ class Peer:
             params = message.get("params")
             if params is None:
                 params = {}
-            if request_id is None:
-                if type(params) is dict:
-                    self.notified(Call(None, method, params, outbox, reply, source))
-                return False
             if type(params) is not dict:
-                raise Refusal(400, INVALID_PARAMS, '"params" must be an object')
+                malformed = Refusal(400, INVALID_PARAMS, '"params" must be an object')
+                if request_id is not None:
+                    raise malformed
+                outbox.decline(malformed)
+                return False
+            if request_id is None:
+                self.notified(Call(None, method, params, outbox, reply, source))
+                return False
             if request_id in self.in_flight:
                 raise bad_request(f"The id {quoted(request_id)} is already in flight")
             self.start(Call(request_id, method, params, outbox, reply, source))
@@ -144,6 +150,7 @@ class Peer:
             self.start(call)
         except MCPError as error:
             logger.warning("Dropped the notification %s: %s", quoted(call.method), error)
+            call.outbox.decline(error)
 
     def start(self, call: Call) -> None:
         self.admit(call)
@@ -218,10 +225,13 @@ class Peer:
             return await answer
         except asyncio.CancelledError:
             if method != "initialize":
-                outbox.send(framing.notification(CANCELLED, {"requestId": request_id}))
+                self.withdraw(request_id, outbox)
             raise
         finally:
             del self.pending[request_id]
+
+    def withdraw(self, request_id: RequestId, outbox: Outbox) -> None:
+        outbox.send(framing.notification(CANCELLED, {"requestId": request_id}))
 
     def _settle(self, request_id: RequestId | None, message: Object) -> None:
         answer = None if request_id is None else self.pending.get(request_id)

@@ -11,7 +11,7 @@ from mcpwire._protocol import framing
 from mcpwire._protocol.codes import FORBIDDEN, Refusal, over_limit, shutting_down
 from mcpwire._protocol.framing import Object, RequestId
 from mcpwire._protocol.headers import Headers
-from mcpwire._protocol.revisions import ASSUMED, REVISIONS, Revision
+from mcpwire._protocol.revisions import ASSUMED, REVISIONS, Revision, claims_stateless
 from mcpwire._session.outbox import Feed, Outbox
 from mcpwire._session.peer import Call, Peer
 from mcpwire.auth import AccessToken
@@ -68,9 +68,12 @@ class Session(Peer):
         self.host = host
         self.outbox = outbox
 
-    @property
-    def takes_batches(self) -> bool:  # type: ignore[override]
-        return self.revision.batches
+    def allows_batch(self, batch: list[Any]) -> bool:
+        params = (item.get("params") for item in batch if type(item) is dict)
+        stateless = any(
+            type(each) is dict and claims_stateless(each.get("_meta")) for each in params
+        )
+        return self.revision.batches and not stateless
 
     @cached_property
     def feed(self) -> Feed:
@@ -97,6 +100,10 @@ class Session(Peer):
         backend = self.host.backend
         return f"{backend.node}.{super().next_id()}" if backend.shared else super().next_id()
 
+    def withdraw(self, request_id: RequestId, outbox: Outbox) -> None:
+        # On HTTP, the stream that carried the question ends with its call.
+        super().withdraw(request_id, self.outbox if outbox.closed else outbox)
+
     async def update(self, changes: Changes) -> None:
         self.apply(changes)
 
@@ -120,12 +127,12 @@ class Session(Peer):
             self.host.hub.remove(feed, topic)
             del feed.topics[topic]
 
-    async def wind_down(self, grace: float | None) -> None:
+    async def wind_down(self, grace: float | None, error: MCPError | None = None) -> None:
         """Let running calls finish for a while, fail the rest, and close."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(grace):
                 await self.wait_below(1)
-        self.close(error=shutting_down())
+        self.close(error=error or shutting_down())
 
     def close(self, reason: str = "The client is gone", error: MCPError | None = None) -> None:
         super().close(reason, error)

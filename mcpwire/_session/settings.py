@@ -1,5 +1,6 @@
 """Deployment settings. What the code leaves unset comes from `MCPWIRE_*` variables."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -12,7 +13,7 @@ MIB = 1024 * 1024
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Limits:
-    """Sizes are in bytes and times in seconds. The reference page describes each."""
+    """Sizes are in bytes and times in seconds. docs/limits.md describes each."""
 
     max_message_bytes: int = 16 * MIB
     max_depth: int = 128
@@ -36,8 +37,11 @@ class Limits:
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            if not ((value is None and field.default is None) or value > 0):
-                raise ValueError(f"The limit {field.name} must be above 0, not {value!r}")
+            if value is None and field.default is None:
+                continue
+            kind, noun = (int, "an integer") if field.type is int else (int | float, "a number")
+            if not (isinstance(value, kind) and 0 < value < math.inf):
+                raise ValueError(f"The limit {field.name} must be {noun} above 0, not {value!r}")
 
     def _with_environment(self) -> Self:
         found: dict[str, Any] = {}

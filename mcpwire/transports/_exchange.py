@@ -10,7 +10,15 @@ from mcpwire._session.outbox import Outbox, Pump
 from mcpwire._session.session import InsufficientScope, Session, Source
 from mcpwire.errors import MCPError
 from mcpwire.transports import _bearer
-from mcpwire.transports._http import Accepts, EventStream, HeaderList, Watch, events, respond
+from mcpwire.transports._http import (
+    Accepts,
+    EventStream,
+    HeaderList,
+    Watch,
+    events,
+    refuse,
+    respond,
+)
 from mcpwire.transports._replay import Replay, StreamLog, priming_event
 
 
@@ -35,6 +43,13 @@ class Exchange(Outbox):
             self.send(data)
             self._replied, self.error = True, error
         self.close()
+
+    def decline(self, error: MCPError) -> None:
+        self.error = error
+
+    async def acknowledge(self, send: Send) -> None:
+        """For a POST that holds no request."""
+        await (respond(send, 202) if self.error is None else refuse(send, self.error))
 
     def hang_up(self) -> None:
         if self.streams:

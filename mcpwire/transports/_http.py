@@ -49,7 +49,7 @@ def read_headers(scope: Scope) -> Headers:
 @functools.lru_cache(maxsize=64)
 def accepts(header: bytes | None) -> Accepts:
     verdicts = {}
-    for item in (header or b"*/*").lower().replace(b" ", b"").split(b","):
+    for item in (header or b"*/*").lower().translate(None, b" \t").split(b","):
         media_type, *parameters = item.split(b";")
         verdicts[media_type] = not any(p.rstrip(b"0.") == b"q=" for p in parameters)
     anything = verdicts.get(b"*/*", False)

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import functools
 import os
 import select
@@ -9,13 +10,14 @@ import stat
 import sys
 import threading
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 _CHUNK_BYTES = 256 * 1024
 # Seconds from the host's end to ours, if the orderly way out is stuck.
 _ORPHAN_SECONDS = 2.5
+_STUCK_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,12 @@ def claim() -> Wire:
 
 def _is_pollable(fd: int) -> bool:
     """Windows pipes, files and terminals need a thread. So does a pipe that stderr shares."""
-    if sys.platform == "win32":
-        return False
-    status = os.fstat(fd)
-    is_stream = stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode)
-    return is_stream and not os.path.samestat(status, os.fstat(2))
+    return sys.platform != "win32" and _is_stream(fd) and not os.path.sameopenfile(fd, 2)
+
+
+def _is_stream(fd: int) -> bool:
+    mode = os.fstat(fd).st_mode
+    return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
 
 
 def _in_thread(function: Callable[..., Any], *args: Any) -> Awaitable[Any]:
@@ -78,7 +81,10 @@ async def chunks(wire: Wire) -> AsyncGenerator[bytes, None]:
     try:
         while chunk := await read(_CHUNK_BYTES):
             yield chunk
-    except ConnectionError:
+    except BlockingIOError:
+        raise
+    except OSError:
+        # A reset socket, or a terminal that has hung up.
         return
     finally:
         if transport is not None:
@@ -108,19 +114,36 @@ def writer(wire: Wire) -> Callable[[bytes], Awaitable[None]]:
     return write
 
 
-def exit_with_host(wire: Wire) -> None:
-    """End the process soon after nobody can read it any more, even if a tool blocks the loop."""
-    if not hasattr(select, "poll") or wire.is_batch:
-        return
+def exit_with_host(wire: Wire) -> "asyncio.Future[None]":
+    """Done when nobody can read the process any more. It then ends, even if the loop is blocked."""
+    loop = asyncio.get_running_loop()
+    gone: asyncio.Future[None] = loop.create_future()
+    if not hasattr(select, "poll") or not _is_stream(wire.sink):
+        return gone
 
     def watch() -> None:
         poller = select.poll()
         poller.register(wire.sink, 0)
         poller.poll()
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(gone.set_result, None)
         time.sleep(_ORPHAN_SECONDS)
         os._exit(1)
 
     threading.Thread(target=watch, name="mcpwire-host-watch", daemon=True).start()
+    return gone
+
+
+@contextlib.contextmanager
+def exit_if_stuck() -> Iterator[None]:
+    """Closing a loop waits for its tasks and threads, and a cancelled tool may never end."""
+    timer = threading.Timer(_STUCK_SECONDS, os._exit, [0])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def leave_stuck_threads() -> None:
@@ -128,7 +151,7 @@ def leave_stuck_threads() -> None:
 
     def watch() -> None:
         threading.main_thread().join()
-        time.sleep(1)
+        time.sleep(_STUCK_SECONDS)
         if any(each.name.startswith(("AnyIO", "asyncio_")) for each in threading.enumerate()):
             os._exit(0)
 

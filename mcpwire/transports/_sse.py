@@ -22,6 +22,7 @@ from mcpwire.transports._http import (
     events,
     mount_point,
     read_body,
+    refuse,
     require_events,
     respond,
 )
@@ -72,7 +73,11 @@ class Sse:
             raise bad_request("POST to the URL that the stream's endpoint event gave")
         node = session_id.partition(".")[0]
         body = await read_body(source.headers, receive, host.limits)
-        message = framing.decode(body, host.limits.max_depth)
+        try:
+            message = framing.decode(body, host.limits.max_depth)
+        except MCPError as error:
+            await refuse(send, error, framing.refused_id(body, error))
+            return
         if node == host.backend.node:
             self._deliver(session_id, message, source)
         else:

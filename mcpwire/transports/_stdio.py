@@ -23,19 +23,22 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
 
 def run(service: Service) -> None:
     wire = _pipes.claim()
-    with (
-        contextlib.suppress(KeyboardInterrupt),
-        asyncio.Runner(loop_factory=new_event_loop) as runner,
-    ):
-        runner.run(serve(service, wire))
+    runner = asyncio.Runner(loop_factory=new_event_loop)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            runner.run(serve(service, wire))
+    finally:
+        with _pipes.exit_if_stuck():
+            runner.close()
 
 
 async def serve(service: Service, wire: _pipes.Wire) -> None:
     limits = service.settings.limits
-    _pipes.exit_with_host(wire)
+    host_gone = _pipes.exit_with_host(wire)
     try:
         async with service.running() as host:
             connection = Connection(host, patient=True)
+            host_gone.add_done_callback(lambda _: connection.abandon())
             write = _pipes.writer(wire)
 
             async def write_lines(batch: list[bytes]) -> None:
@@ -66,7 +69,7 @@ def _on_sigterm(callback: Callable[[], object]) -> Iterator[None]:
 
 async def _lines(wire: _pipes.Wire, session: Session) -> AsyncIterator[list[bytes | None]]:
     limits = session.limits
-    splitter = LineSplitter(limits.max_message_bytes)
+    splitter = LineSplitter(limits.max_message_bytes, excerpts=True)
     async with contextlib.aclosing(_pipes.chunks(wire)) as chunks:
         async for chunk in chunks:
             if not wire.is_batch:

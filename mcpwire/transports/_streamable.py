@@ -60,7 +60,11 @@ class Streamable:
         accepted = accepts(headers.get(b"accept"))
         if not (accepted.json or accepted.events):
             raise bad_request("Accept must allow application/json or text/event-stream", 406)
-        message = framing.decode(await read_body(headers, receive, limits), limits.max_depth)
+        body = await read_body(headers, receive, limits)
+        try:
+            message = framing.decode(body, limits.max_depth)
+        except MCPError as error:
+            return await refuse(send, error, framing.refused_id(body, error))
         fields: Object = message if type(message) is dict else {}
         params = fields.get("params")
         params = params if type(params) is dict else {}
@@ -95,7 +99,7 @@ class Streamable:
         self._host.sessions.add(session)
         try:
             if not session.accept(message, exchange, source):
-                await respond(send, 202)
+                await exchange.acknowledge(send)
                 await session.wait_below(1)
                 return
             # Most handlers finish in their first turn, which spares a watch for a disconnect.
@@ -132,7 +136,7 @@ class Streamable:
         send: Send,
     ) -> None:
         if message is _FORWARDED or not session.accept(message, exchange, source):
-            await respond(send, 202)
+            await exchange.acknowledge(send)
             return
         await asyncio.sleep(0)
         if exchange.is_plain:
