@@ -24,19 +24,16 @@ pytestmark = pytest.mark.anyio
 
 
 @pytest.mark.skipif(not schema.FOLDER, reason="MCP_SCHEMA_DIR is unset, so no schema is checked")
-@pytest.mark.parametrize(
-    ("revision", "asked", "sent"),
-    [
+def test_the_suite_checks_messages_against_the_schema_by_method():
+    for revision, asked, sent in [
         (SESSION, "tools/list", {"id": 1, "result": {"tools": [{"name": "no schema"}]}}),
         (STATELESS, "tools/list", {"id": 1, "result": {"tools": [], "resultType": "complete"}}),
         (BATCHING, None, {"id": 1, "method": "elicitation/create", "params": {}}),
         (STATELESS, None, {"id": 1, "method": "roots/list"}),
         (SESSION, None, {"method": "notifications/progress", "params": {"progress": 1}}),
-    ],
-)
-def test_the_suite_checks_messages_against_the_schema_by_method(revision, asked, sent):
-    with pytest.raises(AssertionError):
-        schema.check(revision, {"jsonrpc": "2.0", **sent}, asked)
+    ]:
+        with pytest.raises(AssertionError):
+            schema.check(revision, {"jsonrpc": "2.0", **sent}, asked)
 
 
 async def test_the_server_introduces_itself(wire):
