@@ -1,0 +1,152 @@
+"""MCP middleware, telemetry and logs."""
+
+import json
+import logging
+import subprocess
+import sys
+import traceback
+
+import pytest
+
+from mcpwire import Client, MCPError, Server
+from mcpwire.auth import StaticToken
+from tests.deployment.peers import WAYS, Peer, bearer, text
+from tests.support import PATIENCE, ROOT, serving
+
+pytestmark = pytest.mark.anyio
+
+TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
+
+
+def layered():
+    seen = []
+
+    async def outer(ctx, call_next):
+        seen.append(ctx.method)
+        if ctx.params.get("name") == "barred":
+            raise MCPError(4001, "Barred")
+        result = await call_next(ctx)
+        if ctx.method == "tools/call":
+            result["content"][0]["text"] += " outer"
+        return result
+
+    server = Server("layered", middleware=[outer])
+
+    @server.middleware
+    async def inner(ctx, call_next):
+        if ctx.method == "tools/call":
+            ctx.params["arguments"]["word"] += " inner"
+        return await call_next(ctx)
+
+    @server.tool
+    async def echo(word: str) -> str:
+        return word
+
+    return server, seen
+
+
+@pytest.mark.parametrize("way", WAYS)
+async def test_middleware_wraps_every_request_in_order(way):
+    server, seen = layered()
+    async with serving(server.asgi()) as address, Peer(way, address) as peer:
+        assert text(await peer.call("echo", word="word")) == "word inner outer"
+        assert (await peer.call("barred"))["error"] == {"code": 4001, "message": "Barred"}
+        await peer.request("no/such")
+        await peer.subscribe("item://a")
+    calls = ["tools/call", "tools/call", "no/such"]
+    in_session = ["initialize", *calls, "resources/subscribe"]
+    assert seen == ([*calls, "subscriptions/listen"] if peer.stateless else in_session)
+
+
+@pytest.mark.parametrize("transport", ["memory", "stdio"])
+async def test_middleware_wraps_requests_off_the_network_too(transport):
+    command = [sys.executable, "-c", f"import {__name__} as it; it.layered()[0].run()"]
+    async with Client(command if transport == "stdio" else layered()[0], cwd=ROOT) as client:
+        result = await client.call_tool("echo", {"word": "word"})
+    assert result.content[0].text == "word inner outer"
+
+
+def test_middleware_must_be_async():
+    with pytest.raises(TypeError, match="async"):
+        Server("x", middleware=[lambda ctx, call_next: call_next(ctx)])
+
+
+async def test_without_middleware_nothing_stands_between_the_dispatcher_and_a_handler():
+    server = Server("bare")
+
+    @server.method("test/callers")
+    async def callers(ctx):
+        return {"files": [frame.filename for frame in traceback.extract_stack()]}
+
+    async with Client(server) as client:
+        files = (await client.request("test/callers"))["files"]
+    assert any(file.endswith("dispatch.py") for file in files)
+    assert not any(file.endswith(("_server/middleware.py", "telemetry.py")) for file in files)
+
+
+@pytest.fixture(scope="module")
+def exported():
+    """From a process of its own, since a provider cannot be taken back."""
+    command = [sys.executable, "-m", "tests.deployment.traced", f"00-{TRACE}-{PARENT}-01"]
+    return json.loads(subprocess.check_output(command, cwd=ROOT, timeout=PATIENCE))
+
+
+def test_a_request_gives_a_span_under_the_trace_context_in_its_meta(exported):
+    spans = {span["name"]: span for span in exported["spans"]}
+    span = spans["tools/call fine"]
+    assert (span["context"]["trace_id"], span["parent_id"]) == (f"0x{TRACE}", f"0x{PARENT}")
+    assert span["kind"] == "SpanKind.SERVER"
+    assert span["attributes"].pop("jsonrpc.request.id")
+    assert span["attributes"] == {
+        "mcp.method.name": "tools/call",
+        "mcp.protocol.version": "2026-07-28",
+        "gen_ai.tool.name": "fine",
+    }
+    assert spans["query"]["parent_id"] == span["context"]["span_id"]
+
+
+def test_failures_are_marked_and_no_argument_is_exported(exported):
+    failed = [span for span in exported["spans"] if span["status"]["status_code"] == "ERROR"]
+    assert {span["name"]: span["attributes"]["error.type"] for span in failed} == {
+        "tools/call broken": "tool_error",
+        "tools/call invented": "-32602",
+        "_OTHER": "-32601",
+    }
+    assert "hunter2" not in json.dumps(exported)
+
+
+def test_durations_are_recorded_under_labels_that_a_client_cannot_invent(exported):
+    [metric] = exported["metrics"]["resource_metrics"][0]["scope_metrics"][0]["metrics"]
+    assert (metric["name"], metric["unit"]) == ("mcp.server.operation.duration", "s")
+    tools = {each["attributes"].get("gen_ai.tool.name") for each in metric["data"]["data_points"]}
+    assert tools == {"fine", "broken", None}
+    assert "invented" not in json.dumps(metric)
+
+
+@pytest.mark.parametrize("way", WAYS)
+async def test_no_token_or_argument_is_logged(way, caplog):
+    class Verifier(StaticToken):
+        async def verify_token(self, token):
+            if token.endswith("crash"):
+                raise ValueError(token)
+            return await super().verify_token(token)
+
+    secret = "hunter2"
+    server = Server("quiet", token_verifier=Verifier(secret))
+
+    @server.tool
+    async def broken(password: str, tries: int = 1) -> str:
+        raise OSError("no database")
+
+    caplog.set_level(logging.INFO)
+    async with serving(server.asgi()) as address:
+        async with Peer(way, address, headers=bearer(secret)) as peer:
+            await peer.call("broken", password=secret)
+            await peer.call("broken", password=secret, tries=secret)
+            await peer.call("unknown", password=secret)
+        for token in (f"{secret}-wrong", f"{secret}-crash"):
+            async with Peer("http", address, headers=bearer(token)) as peer:
+                assert (await peer.call("broken"))["status"] in (401, 503)
+    assert "no database" in caplog.text
+    assert "The token verifier raised ValueError" in caplog.text
+    assert secret not in caplog.text
