@@ -7,7 +7,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.launch import SERVERS, TRANSPORTS
+from benchmarks.launch import SERVERS, TRANSPORTS, VARIANTS
 from mcpwire._bench.results import Report, Result
 
 COLOURS = {"mcpwire": "#1668c7", "floor": "#d5d9de"}
@@ -68,7 +68,7 @@ def draw(report: Report, directory: Path) -> list[Path]:
 
 
 def _bars(report: Report, chart: Chart, workload: str, transport: str) -> list[Result]:
-    results = (report.find(workload, transport, name) for name in SERVERS if name != "granian")
+    results = (report.find(workload, transport, name) for name in SERVERS if name not in VARIANTS)
     return [result for result in results if result.median(chart.figure) is not None]
 
 

@@ -30,12 +30,16 @@ TRANSPORTS = {
 }
 SERVERS = {
     "mcpwire": "mcpwire",
+    "plain": "mcpwire on plain uvicorn",
     "granian": "mcpwire on Granian",
     "sdk": "Python SDK",
     "fastmcp": "FastMCP",
     "typescript": "TypeScript SDK",
     "floor": "floor",
+    "tuned-floor": "floor, tuned like serve()",
 }
+# These show the ASGI server's share, and stay out of the comparisons between frameworks.
+VARIANTS = {"plain": "mcpwire", "granian": "mcpwire", "tuned-floor": "floor"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class Setup:
 
 
 def speaks(server: str, transport: str) -> bool:
-    if server == "granian":
+    if server in VARIANTS:
         return not transport.startswith("stdio")
     return transport != "websocket" or server in ("mcpwire", "floor")
 
@@ -78,7 +82,8 @@ def command(server: str, transport: str, port: int = 0) -> list[str]:
         options = f"--interface asgi --loop uvloop --host {HOST} --port {port} --no-log --factory"
         app = "benchmarks.servers.mcpwire_server:create_app"
         return [sys.executable, "-m", "granian", *options.split(), app]
-    return [sys.executable, "-m", f"benchmarks.servers.{server}_server", *arguments]
+    module = f"benchmarks.servers.{VARIANTS.get(server, server)}_server"
+    return [sys.executable, "-m", module, *arguments, server]
 
 
 def environment(setup: Setup) -> dict[str, str]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 from benchmarks import targets
-from benchmarks.launch import SERVERS, TRANSPORTS
+from benchmarks.launch import SERVERS, TRANSPORTS, VARIANTS
 from benchmarks.workloads import NETWORK
 from mcpwire._bench.results import Report, Result
 
@@ -25,7 +25,7 @@ HEADINGS = {
 LATENCY = ("p50_ms", "p95_ms", "p99_ms")
 CALLS = ("echo-1", "echo-32", "echo-256", "sync", "payload-10k", "payload-1m", "progress")
 REQUESTS = (*CALLS, "list-10", "list-1000", "read", "connect")
-PEERS = [name for name in SERVERS if name != "granian"]
+PEERS = [name for name in SERVERS if name not in VARIANTS]
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int) -> str:
@@ -115,8 +115,8 @@ BLOCKS: dict[str, Callable[[Report], str]] = {
     "push-latency": listing(_PUSH + _REDIS, ("per_second", "p50_ms", "p99_ms", "cpu_us"), _OURS),
     "stalled": listing(["stalled"], ("operations", "growth_mib"), _OURS),
     "size": listing(["size-1m", "size-10m"], ("p50_ms", "cpu_us", "growth_mib")),
-    "granian": listing(
-        ["echo-32"], ("per_second", "p99_ms", "cpu_us"), ["granian", "mcpwire"], NETWORK
+    "asgi": listing(
+        ["echo-32"], ("per_second", "p99_ms", "cpu_us"), ["mcpwire", "floor", *VARIANTS], NETWORK
     ),
     "clients": listing(["client-mcpwire", "client-sdk"], ("per_second", "p50_ms", "cpu_us"), _OURS),
 }

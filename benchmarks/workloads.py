@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from benchmarks import calls, clients, push, servers
 from benchmarks.calls import Measure, echo, repeat
-from benchmarks.launch import Setup, speaks
+from benchmarks.launch import VARIANTS, Setup, speaks
 
 NETWORK = ("websocket", "http", "http-session", "sse")
 EVERYWHERE = ("stdio", *NETWORK)
@@ -68,9 +68,9 @@ WORKLOADS = [
     Workload(
         "echo-32",
         repeat(echo(), 32),
-        (*WITH_FLOOR, "granian"),
+        (*WITH_FLOOR, *VARIANTS),
         (*EVERYWHERE, "stdio-stateless"),
-        repeats=5,
+        repeats=15,
     ),
     Workload("echo-256", repeat(echo(), 256), late=True),
     Workload("rate-200", calls.paced(200)),
@@ -138,6 +138,6 @@ QUICK = [
     or (
         cell.workload.name == "echo-32"
         and cell.transport in EVERYWHERE
-        and cell.server != "granian"
+        and cell.server not in VARIANTS
     )
 ]

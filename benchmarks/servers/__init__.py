@@ -1,7 +1,7 @@
 """The same small server, written once for each framework.
 
-Each runs as `python -m benchmarks.servers.NAME TRANSPORT [PORT]`. This module holds what they
-share, and imports little because stdio start-up is timed.
+Each runs as `python -m benchmarks.servers.NAME TRANSPORT PORT VARIANT`. This module holds what
+they share, and imports little because stdio start-up is timed.
 """
 
 import os
@@ -39,7 +39,7 @@ async def document() -> str:
     return DOCUMENT
 
 
-def serve(app: Any, port: str) -> None:
+def serve(app: Any, port: str, http: Any = "httptools") -> None:
     import uvicorn
 
     uvicorn.run(
@@ -47,7 +47,7 @@ def serve(app: Any, port: str) -> None:
         host="127.0.0.1",
         port=int(port),
         loop="uvloop",
-        http="httptools",
+        http=http,
         ws="websockets-sansio",
         ws_per_message_deflate=False,
         access_log=False,

@@ -116,5 +116,11 @@ async def stdio() -> None:
 if __name__ == "__main__":
     if sys.argv[1] == "stdio":
         uvloop.run(stdio())
+    elif sys.argv[3] == "tuned-floor":
+        from mcpwire.transports._collector import calm_collector
+        from mcpwire.transports._uvicorn import Http
+
+        calm_collector()
+        servers.serve(app, sys.argv[2], Http)
     else:
         servers.serve(app, sys.argv[2])

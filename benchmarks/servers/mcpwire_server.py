@@ -69,5 +69,7 @@ create_app = server.asgi  # for Granian
 if __name__ == "__main__":
     if sys.argv[1] == "stdio":
         server.run()
+    elif sys.argv[3] == "plain":
+        servers.serve(server.asgi(), sys.argv[2])
     else:
         server.serve(host="127.0.0.1", port=int(sys.argv[2]))

@@ -49,7 +49,7 @@ class Link(Peer):
     is_process = False
 
     def __init__(self, where: str, limits: Limits) -> None:
-        super().__init__(limits)
+        super().__init__(limits, asyncio.get_running_loop())
         self.where = where
         self.ear = Ear()
         # The server's answer to `initialize` or `server/discover`.
@@ -66,7 +66,7 @@ class Link(Peer):
         self.lost = asyncio.Event()
         self.reason = f"The connection to {where} closed"
         self._calls: dict[RequestId, tuple[Object, Ear | None]] = {}
-        self._opened: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._opened: asyncio.Future[None] = self.loop.create_future()
         self.life: asyncio.Task[None] | None = None
 
     async def live(self) -> None:

@@ -37,7 +37,7 @@ def decode(data: bytes, max_depth: int = 128) -> Any:
     data = data.removeprefix(_BOM)
     outline = data.translate(_OUTLINE)
     # orjson rounds such an integer to a float, so then it only judges the syntax.
-    huge = _MAYBE_PAST_64_BITS in outline
+    huge = outline.find(_MAYBE_PAST_64_BITS) >= 0
     try:
         overflows = huge and _MAYBE_PAST_FLOATS in outline
         value = orjson.loads(re.sub(rb"(\d{20})\d+", rb"\1", data) if overflows else data)

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
@@ -43,8 +44,7 @@ def _mismatch(problem: str) -> MCPError:
     return MCPError(HEADER_MISMATCH, f"Header mismatch: {problem}")
 
 
-def _expect(headers: Headers, name: str, value: object, *, encoded: bool = False) -> None:
-    raw = headers.get(name.lower().encode())
+def _expect(name: str, raw: bytes | None, value: object, *, encoded: bool = False) -> None:
     if raw is None:
         if value is None:
             return
@@ -65,12 +65,34 @@ def _expect(headers: Headers, name: str, value: object, *, encoded: bool = False
 
 def check_standard(headers: Headers, method: str, params: Object) -> None:
     meta = params.get("_meta")
+    version = meta.get(VERSION_KEY) if type(meta) is dict else None
+    subject = params.get(SUBJECTS[method]) if method in SUBJECTS else None
+    _check_standard(
+        headers.get(b"mcp-protocol-version"),
+        version if type(version) is str else None,
+        headers.get(b"mcp-method"),
+        method,
+        headers.get(b"mcp-name"),
+        subject if subject is None or type(subject) is str else _as_text(subject),
+    )
+
+
+# The same few combinations come again and again. Only those that pass are remembered.
+@functools.lru_cache(maxsize=256)
+def _check_standard(
+    raw_version: bytes | None,
+    version: str | None,
+    raw_method: bytes | None,
+    method: str,
+    raw_subject: bytes | None,
+    subject: str | None,
+) -> None:
     # A body with no version is the dispatcher's to refuse, with another code.
-    if type(meta) is dict and type(version := meta.get(VERSION_KEY)) is str:
-        _expect(headers, "MCP-Protocol-Version", version)
-    _expect(headers, "Mcp-Method", method)
+    if version is not None:
+        _expect("MCP-Protocol-Version", raw_version, version)
+    _expect("Mcp-Method", raw_method, method)
     if method in SUBJECTS:
-        _expect(headers, "Mcp-Name", params.get(SUBJECTS[method]), encoded=True)
+        _expect("Mcp-Name", raw_subject, subject, encoded=True)
 
 
 def check_mirrors(headers: Headers, mirrors: Mirrors, arguments: Object) -> None:
@@ -78,7 +100,7 @@ def check_mirrors(headers: Headers, mirrors: Mirrors, arguments: Object) -> None
         value = _value_at(arguments, path)
         if type(value) in (int, float) and abs(value) > _SAFE_INTEGER:
             raise _mismatch(f"{name} mirrors an integer outside the safe range")
-        _expect(headers, name, value, encoded=True)
+        _expect(name, headers.get(name.lower().encode()), value, encoded=True)
 
 
 def for_request(method: str, params: Object, mirrors: Mirrors) -> dict[str, str]:

@@ -159,7 +159,8 @@ class Context(Generic[State]):
             await outbox.room()
         if outbox.streams and not self._call.done:
             outbox.send(framing.notification(method, params))
-            # Lets it go out now, even if the handler then computes without a pause.
+            # A turn for the writer and one for the socket, in case the handler now computes.
+            await asyncio.sleep(0)
             await asyncio.sleep(0)
 
     async def close_sse_stream(self) -> None:

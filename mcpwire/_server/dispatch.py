@@ -46,9 +46,7 @@ async def dispatch(host: "Runtime", session: Session, call: Call) -> Object:
     elif type(meta) is not dict:
         raise _malformed('"_meta" must be an object')
     stateless = call.id is not None and (
-        claims_stateless(meta)
-        or call.method in STATELESS_METHODS
-        or (call.source is not None and call.source.mirrored)
+        session.revision.stateless or claims_stateless(meta) or call.method in STATELESS_METHODS
     )
     revision = _stateless_revision(meta) if stateless else session.revision
     ctx: Context[Any] = Context(host, session, call, meta, revision)
@@ -93,7 +91,7 @@ async def route(ctx: Context[Any]) -> Object:
     if handler is None or method in ctx._revision.missing_methods:
         raise MCPError(METHOD_NOT_FOUND, f"Method not found: {quoted(method)}")
     if ctx._revision.stateless and method in SUBJECTS:
-        ctx._task = asyncio.current_task() or ctx._call.task
+        ctx._task = asyncio.current_task(ctx._host.loop) or ctx._call.task
         if "requestState" in params or "inputResponses" in params:
             from mcpwire._server.asking import Round
 
@@ -138,7 +136,8 @@ def _stateless_result(ctx: Context[Any], result: Object) -> Object:
     engine = ctx._host.engine
     kind = result.setdefault("resultType", "complete")
     info = engine.info if ctx.method == "server/discover" else engine.identity
-    result["_meta"] = {**(result.get("_meta") or {}), SERVER_INFO_KEY: info}
+    meta = {SERVER_INFO_KEY: info}
+    result["_meta"] = {**own, **meta} if (own := result.get("_meta")) else meta
     if ctx.method in CACHEABLE and kind == "complete":
         hint = engine.cache_hints.get(ctx.method, _UNCACHED)
         result.setdefault("ttlMs", hint.ttl_ms)

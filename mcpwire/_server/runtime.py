@@ -14,7 +14,6 @@ from mcpwire._push.watchers import Watchers
 from mcpwire._server.dispatch import dispatch
 from mcpwire._server.middleware import Handler, build_handler
 from mcpwire._session.host import Host
-from mcpwire._session.peer import Call
 from mcpwire._session.session import Session
 
 if TYPE_CHECKING:
@@ -68,8 +67,7 @@ class Runtime(Host):
     def secrets(self) -> Sequence[str]:
         return self.settings.secrets or self.backend.secrets or [self.engine.process_secret]
 
-    def dispatch(self, session: Session, call: Call) -> Any:
-        return dispatch(self, session, call)
+    dispatch = dispatch
 
     def end_listens(self, session: Session | None = None) -> None:
         for ending, owner in self.listens.items():

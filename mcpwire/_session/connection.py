@@ -61,7 +61,8 @@ class Connection:
                         session.receive(data, outbox, source)
                     if (burst := burst + 1) == _BURST:
                         burst = 0
-                        await asyncio.sleep(0)
+                        if len(session.in_flight) >= _BURST:
+                            await asyncio.sleep(0)
                         # Refusals queue too, so a peer that never reads is at last not read.
                         if outbox.size > 2 * outbox.limit:
                             await outbox.room()

@@ -1,7 +1,6 @@
 """One end of a JSON-RPC conversation, the same for a client and a server."""
 
 import asyncio
-import itertools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -59,12 +58,13 @@ class Peer:
     closed = False
     takes_batches = False
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, loop: asyncio.AbstractEventLoop) -> None:
         self.limits = limits
+        self.loop = loop
         # Notifications, which have no id, are their own keys.
         self.in_flight: dict[RequestId | Call, Call] = {}
         self.pending: dict[RequestId, asyncio.Future[Object]] = {}
-        self._ids = itertools.count(1)
+        self._last_id = 0
         self._finished: asyncio.Event | None = None
 
     async def handle(self, call: Call) -> Object:
@@ -155,7 +155,7 @@ class Peer:
     def start(self, call: Call) -> None:
         self.admit(call)
         self.in_flight[call if call.id is None else call.id] = call
-        call.task = asyncio.get_running_loop().create_task(self._run(call))
+        call.task = self.loop.create_task(self._run(call))
 
     async def _run(self, call: Call) -> None:
         try:
@@ -207,14 +207,15 @@ class Peer:
             await self._finished.wait()
 
     def next_id(self) -> RequestId:
-        return next(self._ids)
+        self._last_id += 1
+        return self._last_id
 
     def expect(self) -> "tuple[RequestId, asyncio.Future[Object]]":
         """A new request id and its future answer. The caller removes it from `pending`."""
         if self.closed:
             raise ConnectionClosedError("The connection is closed")
         request_id = self.next_id()
-        answer = self.pending[request_id] = asyncio.get_running_loop().create_future()
+        answer = self.pending[request_id] = self.loop.create_future()
         return request_id, answer
 
     async def request(self, method: str, params: Object, outbox: Outbox) -> Object:

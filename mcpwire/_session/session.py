@@ -64,7 +64,7 @@ class Session(Peer):
 
     def __init__(self, host: "Host", outbox: Outbox) -> None:
         """`outbox` takes what belongs to no request."""
-        super().__init__(host.limits)
+        super().__init__(host.limits, host.loop)
         self.host = host
         self.outbox = outbox
 

@@ -101,7 +101,8 @@ class Settings:
         self.allowed_tools = _names("allowed_tools")
         self.disallowed_tools = _names("disallowed_tools") or ()
         self.redis = redis or _variable("redis")
-        self.secrets = _names("secret", secret) or ()
+        # An empty one, as from an unset variable, must not become a key that anyone can guess.
+        self.secrets = tuple(filter(None, _names("secret", secret or None) or ()))
         self.verifier = token_verifier or _verifier_from_environment()
         if auth is not None and self.verifier is None:
             raise ValueError("auth= needs a token_verifier=, MCPWIRE_TOKEN or MCPWIRE_JWKS_URL")

@@ -1,9 +1,9 @@
 """The ASGI app that the three network transports share."""
 
+import asyncio
 import contextlib
-import functools
 import traceback
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from typing import TYPE_CHECKING, Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -15,6 +15,7 @@ from mcpwire._session.session import Source
 from mcpwire.errors import MCPError
 from mcpwire.transports import _bearer, _guard, _signals, _websocket
 from mcpwire.transports._bearer import WELL_KNOWN
+from mcpwire.transports._body import Bodies
 from mcpwire.transports._http import ClientGone, read_headers, refuse, respond, route_path
 from mcpwire.transports._sse import Sse
 from mcpwire.transports._streamable import Streamable
@@ -27,10 +28,33 @@ class Network:
     """The network transports' state on one host, whichever apps it is mounted in."""
 
     def __init__(self, host: Host) -> None:
+        self.host = host
         self.connections = 0
-        self.streamable = Streamable(host)
-        self.sse = Sse(host)
+        bodies = Bodies(host)
+        self._streamable = Streamable(host, bodies)
+        self._sse = Sse(host, bodies)
         _signals.drain_on_exit_signal(host)
+
+    def serve(self, source: Source, receive: Receive, send: Send) -> Awaitable[None]:
+        host, method, suffix = self.host, source.scope.get("method"), source.suffix
+        # While calls wind down, answers must still reach them, and their streams can be resumed.
+        if host.closing and not (host.sessions and _continues_a_call(source)):
+            raise shutting_down()
+        if self.connections >= (limit := host.limits.max_connections):
+            raise over_limit("Too many open requests and streams", "max_connections", limit, 503)
+        if method == "POST":
+            transport = self._sse if suffix == "/messages" else self._streamable
+            return transport.post(source, receive, send)
+        if method is None:
+            return _websocket.serve(host, source, receive, send)
+        if suffix != "/messages" and b"mcp-session-id" in source.headers:
+            if method == "GET":
+                return self._streamable.get(source, receive, send)
+            if method == "DELETE":
+                return self._streamable.delete(source, send)
+        elif method == "GET" and suffix == "/sse":
+            return self._sse.open(source, receive, send)
+        raise _not_allowed(method)
 
 
 class Endpoint:
@@ -39,9 +63,11 @@ class Endpoint:
     def __init__(self, service: Service, suffix: str) -> None:
         self._service = service
         self._suffix = suffix
+        # The last one used. There is one for each event loop that the app runs on.
+        self._network: Network | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, settings = self._service, self._service.settings
+        settings = self._service.settings
         headers = read_headers(scope)
         source = Source(scope, headers, self._suffix)
         scope[_signals.MARK] = True
@@ -52,12 +78,20 @@ class Endpoint:
                     if b"origin" in headers:
                         send = _guard.with_cors(send, headers[b"origin"])
                     if scope["method"] == "OPTIONS":
-                        return await respond(send, 204, headers=_guard.preflight(headers))
+                        return await respond(send, 204, extra=_guard.preflight(headers))
                     if self._suffix == WELL_KNOWN:
                         return await self._describe(source, send)
                 if settings.verifier is not None:
                     source.token = await _bearer.authenticate(source, settings.verifier, settings)
-                await self._hand_over(await service.host(), source, receive, send)
+                network, loop = self._network, asyncio.get_running_loop()
+                if network is None or network.host.loop is not loop or network.host.closing:
+                    network = await self._find_network()
+                serving = network.serve(source, receive, send)
+                network.connections += 1
+                try:
+                    await serving
+                finally:
+                    network.connections -= 1
             except MCPError as error:
                 if scope["type"] == "http":
                     await refuse(send, error)
@@ -76,37 +110,13 @@ class Endpoint:
         body = framing.encode(_bearer.metadata(source, settings, self._service.name))
         await respond(send, 200, body)
 
-    async def _hand_over(self, host: Host, source: Source, receive: Receive, send: Send) -> None:
-        method = source.scope.get("method")
-        # While calls wind down, answers must still reach them, and their streams can be resumed.
-        if host.closing and not (host.sessions and _continues_a_call(source)):
-            raise shutting_down()
-        network: Network | None = host.extensions.get(Network)
-        if network is None:
-            network = host.extensions[Network] = Network(host)
-        limit = host.limits.max_connections
-        if network.connections >= limit:
-            raise over_limit("Too many open requests and streams", "max_connections", limit, 503)
-        network.connections += 1
-        try:
-            if method is None:
-                await _websocket.serve(host, source, receive, send)
-            elif self._suffix == "/messages" and method == "POST":
-                await network.sse.post(source, receive, send)
-            elif self._suffix == "/messages":
-                raise _not_allowed(method)
-            elif method == "POST":
-                await network.streamable.post(source, receive, send)
-            elif method == "GET" and b"mcp-session-id" in source.headers:
-                await network.streamable.get(source, receive, send)
-            elif method == "GET" and self._suffix == "/sse":
-                await network.sse.open(source, receive, send)
-            elif method == "DELETE" and b"mcp-session-id" in source.headers:
-                await network.streamable.delete(source, send)
-            else:
-                raise _not_allowed(method)
-        finally:
-            network.connections -= 1
+    async def _find_network(self) -> Network:
+        host = await self._service.host()
+        if Network not in host.extensions:
+            host.extensions[Network] = Network(host)
+        network: Network = host.extensions[Network]
+        self._network = network
+        return network
 
 
 def _continues_a_call(source: Source) -> bool:
@@ -141,15 +151,17 @@ class App:
         self._path = path
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.route(scope, receive, send)
+
+    def route(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["type"] == "lifespan":
-            await self._lifespan(receive, send)
-        elif endpoint := self._routes.get(route_path(scope).removesuffix("/")):
-            await endpoint(scope, receive, send)
-        else:
-            error = bad_request(f"Nothing is here. The MCP endpoint is {self._path}", 404)
-            is_http = scope["type"] == "http"
-            deny = functools.partial(_websocket.deny, scope, receive)
-            await (refuse(send, error) if is_http else deny(send, error))
+            return self._lifespan(receive, send)
+        if endpoint := self._routes.get(route_path(scope).removesuffix("/")):
+            return endpoint(scope, receive, send)
+        error = bad_request(f"Nothing is here. The MCP endpoint is {self._path}", 404)
+        if scope["type"] == "http":
+            return refuse(send, error)
+        return _websocket.deny(scope, receive, send, error)
 
     async def _lifespan(self, receive: Receive, send: Send) -> None:
         await receive()

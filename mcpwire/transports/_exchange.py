@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable
 
 from starlette.types import Receive, Send
 
@@ -12,6 +13,7 @@ from mcpwire.errors import MCPError
 from mcpwire.transports import _bearer
 from mcpwire.transports._http import (
     Accepts,
+    ClientGone,
     EventStream,
     HeaderList,
     Watch,
@@ -69,23 +71,23 @@ class Exchange(Outbox):
         """Whether there is a reply and nothing else, with nothing more to wait for."""
         return self._replied and len(self.messages) == 1 and not self.feeds
 
-    async def respond_whole(self, send: Send) -> None:
-        status, headers, error = 200, self.headers, self.error
-        if isinstance(error, InsufficientScope):
-            settings = self.session.host.settings
-            status = error.status
-            headers = _bearer.challenge(self._source, settings, "insufficient_scope", error.scopes)
-        elif isinstance(error, Refusal):
-            status, headers = error.status, error.headers
-        elif error is not None:
-            status = STATELESS_STATUS.get(error.code, 200) if self._source.mirrored else 200
-            headers = ()
+    def respond_whole(self, send: Send) -> Awaitable[None]:
+        status, headers = (200, self.headers) if self.error is None else self._status(self.error)
         if self._json or status != 200:
-            await respond(send, status, self.messages[0], headers)
-        else:
-            stream = EventStream(send)
-            await stream.start(headers)
-            await send({"type": "http.response.body", "body": events(self.messages)})
+            return respond(send, status, self.messages[0], headers)
+        return self._respond_with_one_event(send, headers)
+
+    def _status(self, error: MCPError) -> tuple[int, HeaderList]:
+        if isinstance(error, InsufficientScope):
+            source, settings = self._source, self.session.host.settings
+            return 403, _bearer.challenge(source, settings, "insufficient_scope", error.scopes)
+        if isinstance(error, Refusal):
+            return error.status, error.headers
+        return STATELESS_STATUS.get(error.code, 200) if self._source.mirrored else 200, ()
+
+    async def _respond_with_one_event(self, send: Send, headers: HeaderList) -> None:
+        await EventStream(send).start(headers)
+        await send({"type": "http.response.body", "body": events(self.messages)})
 
     async def respond_in_time(
         self, receive: Receive, send: Send, replay: Replay | None = None, name: str = ""
@@ -103,6 +105,7 @@ class Exchange(Outbox):
                 await self.respond_whole(send)
             elif self._gone and not watch.expired:
                 await self._outlive(replay, None)
+                raise ClientGone
             elif not self.streams:
                 await respond(send, 204)
             else:
@@ -130,6 +133,8 @@ class Exchange(Outbox):
                 await stream.end(self.session.limits.send_timeout)
             await self._outlive(replay, log)
         finally:
+            # Without this cycle, the exchange is freed at once.
+            self._pump = None
             if replay is not None and log is not None:
                 replay.end(log)
 

@@ -9,11 +9,10 @@ from typing import NamedTuple
 from starlette.types import Receive, Scope, Send
 
 from mcpwire._protocol import framing
-from mcpwire._protocol.codes import Refusal, bad_request, over_limit, quoted, too_large
+from mcpwire._protocol.codes import Refusal, bad_request
 from mcpwire._protocol.framing import RequestId
 from mcpwire._protocol.headers import Headers
 from mcpwire._session.session import Source
-from mcpwire._session.settings import Limits
 from mcpwire.errors import MCPError
 
 HeaderList = Iterable[tuple[bytes, bytes]]
@@ -64,39 +63,12 @@ def require_events(headers: Headers) -> None:
         raise bad_request("A GET here opens a stream, so it must accept text/event-stream", 406)
 
 
-async def read_body(headers: Headers, receive: Receive, limits: Limits) -> bytes:
-    content_type = headers.get(b"content-type", JSON[1])
-    if content_type != JSON[1] and content_type.split(b";")[0].strip().lower() != JSON[1]:
-        found = quoted(content_type.decode("latin-1"))
-        raise bad_request(f"Content-Type must be application/json, not {found}", 415)
-    length = headers.get(b"content-length", b"")
-    if length.isdigit() and (len(length) > 18 or int(length) > limits.max_message_bytes):
-        raise too_large(limits.max_message_bytes)
-    chunks, size = [], 0
-    try:
-        async with asyncio.timeout(limits.body_timeout):
-            while True:
-                event = await receive()
-                if event["type"] != "http.request":
-                    raise ClientGone
-                chunks.append(event.get("body", b""))
-                size += len(chunks[-1])
-                if size > limits.max_message_bytes:
-                    raise too_large(limits.max_message_bytes)
-                if not event.get("more_body"):
-                    return b"".join(chunks)
-    except TimeoutError:
-        error = over_limit("The body came too slowly", "body_timeout", limits.body_timeout)
-        raise Refusal(
-            408, error.code, error.message, error.data, [(b"connection", b"close")]
-        ) from None
-
-
-async def respond(send: Send, status: int, body: bytes = b"", headers: HeaderList = ()) -> None:
+async def respond(send: Send, status: int, body: bytes = b"", extra: HeaderList = ()) -> None:
+    # A list, because middleware adds to it.
     if body:
-        headers = (JSON, (b"content-length", b"%d" % len(body)), *headers)
-    elif status != 204:
-        headers = ((b"content-length", b"0"), *headers)
+        headers = [JSON, (b"content-length", b"%d" % len(body)), *extra]
+    else:
+        headers = [*extra] if status == 204 else [(b"content-length", b"0"), *extra]
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": body})
 

@@ -1,26 +1,24 @@
 """Runs the ASGI app on uvicorn, with settings that suit it."""
 
-import asyncio
 import contextlib
 import math
-import signal
 import socket
 import sys
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import uvicorn
+from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from mcpwire._protocol import framing
 from mcpwire._session.host import Service
 from mcpwire._session.settings import Limits
 from mcpwire.transports._app import App
 from mcpwire.transports._guard import is_loopback
-from mcpwire.transports._pipes import leave_stuck_threads
-from mcpwire.transports._signals import abort_stalled
+from mcpwire.transports._uvicorn import Http, Uvicorn
 
 _BACKLOG = 4096
+_FORWARDED = frozenset({b"x-forwarded-for", b"x-forwarded-proto"})
 
 
 def serve(service: Service, host: str, port: int, path: str) -> None:
@@ -32,50 +30,33 @@ def run(
     service: Service, listener: socket.socket, path: str, started: Callable[[], object]
 ) -> None:
     limits = service.settings.limits
+    route: Callable[..., Awaitable[None]] = App(service, path).route
+
+    def app(scope: Any, receive: Any, send: Any) -> Awaitable[None]:
+        # uvicorn would send every request through its middleware for proxies, at a cost to each.
+        for name, _ in scope.get("headers", ()):
+            if name in _FORWARDED:
+                return proxied(scope, receive, send)
+        return route(scope, receive, send)
+
     config = uvicorn.Config(
-        App(service, path),
+        app,
+        interface="asgi3",
+        proxy_headers=False,
+        http=Http,
         lifespan="on",
         log_level="warning",
         access_log=False,
         server_header=False,
         backlog=_BACKLOG,
-        # Longer than a proxy's own, so that it never reuses a connection as this side closes it.
-        timeout_keep_alive=75,
         timeout_graceful_shutdown=math.ceil(limits.shutdown_grace) + 2,
         ws_max_size=limits.max_message_bytes,
         ws_per_message_deflate=False,
         ws_ping_interval=limits.keepalive_interval,
         ws_ping_timeout=limits.send_timeout,
     )
-    try:
-        _Uvicorn(config, service, started).run([listener])
-    finally:
-        leave_stuck_threads()
-
-
-class _Uvicorn(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service, started: Callable[[], object]):
-        super().__init__(config)
-        self._service = service
-        self._started = started
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        self._started()
-
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        # Unlike uvicorn's own, this does not raise the signal again: a clean stop exits with 0.
-        self.force_exit = self.should_exit and sig == signal.SIGINT
-        self.should_exit = True
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # uvicorn would close WebSockets at once, with their calls still running.
-        host = await self._service.host()
-        drained, deadline = host.drain(), host.loop.time() + host.limits.shutdown_grace
-        while not (drained.done() or self.force_exit):
-            await asyncio.wait([drained], timeout=0.1)
-        abort_stalled(self, deadline)
-        await super().shutdown(sockets)
+    proxied = ProxyHeadersMiddleware(route, config.forwarded_allow_ips)
+    Uvicorn(config, service, started).run([listener])
 
 
 def listen(host: str, port: int, limits: Limits) -> socket.socket:

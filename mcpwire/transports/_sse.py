@@ -16,12 +16,12 @@ from mcpwire._session.outbox import Outbox, Pump
 from mcpwire._session.session import Session, Source
 from mcpwire.auth import AccessToken
 from mcpwire.errors import MCPError
+from mcpwire.transports._body import Bodies
 from mcpwire.transports._http import (
     KEEPALIVE,
     Watch,
     events,
     mount_point,
-    read_body,
     refuse,
     require_events,
     respond,
@@ -33,8 +33,9 @@ def _unknown_session() -> MCPError:
 
 
 class Sse:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, bodies: Bodies) -> None:
         self._host = host
+        self._bodies = bodies
         self._streams: dict[str, tuple[Session, Source]] = {}
         host.backend.responders["sse"] = self._forwarded
 
@@ -72,7 +73,7 @@ class Sse:
         if not session_id:
             raise bad_request("POST to the URL that the stream's endpoint event gave")
         node = session_id.partition(".")[0]
-        body = await read_body(source.headers, receive, host.limits)
+        body = await self._bodies.read(source.headers, receive)
         try:
             message = framing.decode(body, host.limits.max_depth)
         except MCPError as error:

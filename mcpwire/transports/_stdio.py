@@ -11,6 +11,7 @@ from mcpwire._session.connection import Connection
 from mcpwire._session.host import Service
 from mcpwire._session.session import Session
 from mcpwire.transports import _pipes
+from mcpwire.transports._collector import calm_collector
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:
@@ -23,6 +24,7 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
 
 def run(service: Service) -> None:
     wire = _pipes.claim()
+    calm_collector()
     runner = asyncio.Runner(loop_factory=new_event_loop)
     try:
         with contextlib.suppress(KeyboardInterrupt):

@@ -24,8 +24,9 @@ from mcpwire._session.outbox import Outbox
 from mcpwire._session.peer import CANCELLED
 from mcpwire._session.session import Session, Source
 from mcpwire.errors import MCPError
+from mcpwire.transports._body import Bodies
 from mcpwire.transports._exchange import Exchange
-from mcpwire.transports._http import Accepts, accepts, read_body, refuse, respond
+from mcpwire.transports._http import Accepts, accepts, refuse, respond
 from mcpwire.transports._sessions import Directory, HttpSession
 from mcpwire.transports._streams import Streams
 
@@ -44,8 +45,9 @@ def _header_revision(headers: Headers) -> Revision:
 
 
 class Streamable:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, bodies: Bodies) -> None:
         self._host = host
+        self._bodies = bodies
         self._directory = Directory(host)
         self._streams = Streams(host, self._directory)
         self._stream_numbers = itertools.count(1)
@@ -60,7 +62,7 @@ class Streamable:
         accepted = accepts(headers.get(b"accept"))
         if not (accepted.json or accepted.events):
             raise bad_request("Accept must allow application/json or text/event-stream", 406)
-        body = await read_body(headers, receive, limits)
+        body = await self._bodies.read(headers, receive)
         try:
             message = framing.decode(body, limits.max_depth)
         except MCPError as error:

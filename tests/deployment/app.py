@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import sys
+import time
 
 from pydantic import BaseModel
 from starlette.applications import Starlette
@@ -71,6 +72,21 @@ async def work(ctx: Context, seconds: float = 100) -> str:
         print("work was cancelled", flush=True)
         raise
     return "worked"
+
+
+@server.tool
+async def stick(ctx: Context, how: str) -> None:
+    await ctx.notify("notifications/working")
+    if how == "thread":
+        await asyncio.to_thread(time.sleep, 100)
+    while True:
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(100)
+
+
+@server.tool
+async def origin(ctx: Context) -> str:
+    return f"{ctx.request.url.scheme} {ctx.request.client.host}"
 
 
 @server.tool

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from mcpwire import Client, MCPError
-from tests.deployment.peers import WAYS, client
+from tests.deployment.peers import WAYS, client, http, stateless, text
 from tests.support import ROOT, launched
 
 pytestmark = pytest.mark.anyio
@@ -44,3 +44,14 @@ async def test_serving_beyond_loopback_without_auth_warns(token):
         async with client("http", it.address, headers={"Authorization": "Bearer secret"}):
             assert ("NO AUTHENTICATION" in it.output) == (not token)
         assert "secret" not in it.output
+
+
+async def test_serve_believes_a_proxy_on_loopback():
+    call = stateless("tools/call", {"name": "origin"})
+    with launched(sys.executable, "-m", "tests.deployment.app", "{port}") as server:
+        async with http() as web:
+            direct = await web.post(f"http://{server.address}/mcp", **call)
+            call["headers"] |= {"X-Forwarded-Proto": "https", "X-Forwarded-For": "203.0.113.7"}
+            proxied = await web.post(f"http://{server.address}/mcp", **call)
+    assert text(direct.json()) == "http 127.0.0.1"
+    assert text(proxied.json()) == "https 203.0.113.7"

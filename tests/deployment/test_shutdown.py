@@ -117,6 +117,18 @@ async def test_calls_that_outlast_the_grace_period_are_cancelled_and_told_so(nam
         assert server.output.count("work was cancelled") == len(WAYS)
 
 
+@pytest.mark.parametrize("how", ["thread", "deaf"])
+async def test_a_tool_that_cannot_be_cancelled_does_not_hold_up_the_exit(how):
+    with launched(*COMMANDS["serve"], MCPWIRE_SHUTDOWN_GRACE="0.3") as server:
+        async with Peer("http", server.address) as peer:
+            call = await peer.start("stick", how=how)
+            await peer.heard("notifications/working")
+            server.process.terminate()
+            assert "shutting down" in (await peer.reply(call))["error"]["message"]
+            await exits(server)
+        assert server.process.returncode == 0
+
+
 @pytest.mark.parametrize("name", ["serve", "uvicorn"])
 async def test_a_second_ctrl_c_does_not_wait_for_calls(name):
     with launched(*COMMANDS[name], **ENDLESS) as server:
