@@ -17,7 +17,6 @@ from mcpwire._cli.output import fail
 from mcpwire._client.client import Client
 from mcpwire._client.opening import MODES
 from mcpwire._protocol.framing import EncodeError
-from mcpwire._protocol.revisions import LATEST
 from mcpwire.errors import ConnectionClosedError, MCPError
 
 connection_options = options.together(
@@ -46,9 +45,6 @@ def connector(
     target: str, config: Path | None, headers: tuple[str, ...], mode: str
 ) -> Callable[..., Client]:
     found = targets.resolve(target, config, headers)
-    if found.file and mode == "auto":
-        # It runs on this mcpwire. Probing would launch one that crashes a second time.
-        mode = LATEST.version
     return functools.partial(
         Client,
         found.address,

@@ -51,7 +51,7 @@ class Connection:
     ) -> None:
         session, source = self.session, self._source
         outbox, limit = session.outbox, session.limits.max_message_bytes
-        burst = 0
+        burst, most = 0, min(_BURST, (session.limits.max_in_flight + 1) // 2)
         try:
             async for messages in incoming:
                 for data in messages:
@@ -59,9 +59,9 @@ class Connection:
                         session.unreadable(too_large(limit), outbox, data or b"")
                     else:
                         session.receive(data, outbox, source)
-                    if (burst := burst + 1) == _BURST:
+                    if (burst := burst + 1) == most:
                         burst = 0
-                        if len(session.in_flight) >= _BURST:
+                        if len(session.in_flight) >= most:
                             await asyncio.sleep(0)
                         # Refusals queue too, so a peer that never reads is at last not read.
                         if outbox.size > 2 * outbox.limit:

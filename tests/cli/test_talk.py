@@ -129,14 +129,6 @@ def test_a_target_that_cannot_be_reached_gets_one_line(project, target, words):
     assert words in refusal(invoke("list", target.format(port=free_port())))
 
 
-def test_a_file_that_fails_on_import_runs_once(tmp_path):
-    (tmp_path / "app.py").write_text("print('loading')\nraise RuntimeError('no database')")
-    result = mcpwire("list", "app.py", cwd=tmp_path)
-    assert result.returncode == 1
-    assert result.stderr.splitlines().count("loading") == 1
-    assert "no database" in result.stderr
-
-
 def test_the_timeout_covers_connecting():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}/mcp"
