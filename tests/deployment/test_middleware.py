@@ -1,5 +1,6 @@
 """MCP middleware, telemetry and logs."""
 
+import asyncio
 import json
 import logging
 import subprocess
@@ -7,13 +8,15 @@ import sys
 import traceback
 
 import pytest
+from pydantic import BaseModel
 
-from mcpwire import Client, MCPError, Server
+from mcpwire import Client, Context, MCPError, Server, ToolError
 from mcpwire.auth import StaticToken
 from tests.deployment.peers import WAYS, Peer, bearer, text
 from tests.support import PATIENCE, ROOT, serving
 
 pytestmark = pytest.mark.anyio
+each_era = pytest.mark.parametrize("mode", ["legacy", "2026-07-28"])
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 
@@ -64,6 +67,67 @@ async def test_middleware_wraps_requests_off_the_network_too(transport):
     async with Client(command if transport == "stdio" else layered()[0], cwd=ROOT) as client:
         result = await client.call_tool("echo", {"word": "word"})
     assert result.content[0].text == "word inner outer"
+
+
+class Approval(BaseModel):
+    ok: bool
+
+
+@each_era
+async def test_middleware_can_ask_before_a_tool_that_asks_too(mode):
+    server, asked, answers = Server("careful"), [], [True, True, False]
+
+    @server.middleware
+    async def approve(ctx, call_next):
+        if ctx.method == "tools/call" and not (await ctx.elicit("Run it?", Approval)).data.ok:
+            raise ToolError("Not approved")
+        return await call_next(ctx)
+
+    @server.tool
+    async def wipe(ctx: Context) -> str:
+        return (await ctx.elicit("Backups too?", Approval)).action
+
+    async def answer(_, params):
+        asked.append(params.message)
+        return {"action": "accept", "content": {"ok": answers.pop(0)}}
+
+    async with (
+        Client(server, mode=mode, elicitation_callback=answer) as client,
+        asyncio.timeout(PATIENCE),
+    ):
+        assert (await client.call_tool("wipe")).content[0].text == "accept"
+        with pytest.raises(MCPError, match="Not approved"):
+            await client.call_tool("wipe")
+    assert asked == ["Run it?", "Backups too?", "Run it?"]
+
+
+@each_era
+async def test_what_middleware_changes_in_a_list_stays_in_that_result(mode):
+    server, _ = layered()
+
+    @server.middleware
+    async def tailor(ctx, call_next):
+        result = await call_next(ctx)
+        if hidden := ctx.params.get("hide"):
+            del result["tools"][0]["inputSchema"]["properties"][hidden]
+        return result
+
+    async with Client(server, mode=mode) as client:
+        for params, expected in (({"hide": "word"}, []), ({}, ["word"])):
+            [tool] = (await client.request("tools/list", params))["tools"]
+            assert list(tool["inputSchema"]["properties"]) == expected
+
+
+@each_era
+async def test_middleware_that_drops_the_result_is_an_error_that_says_so(mode, caplog):
+    async def forgetful(ctx, call_next):
+        result = await call_next(ctx)
+        return None if ctx.method == "tools/list" else result
+
+    async with Client(Server("x", middleware=[forgetful]), mode=mode) as client:
+        with pytest.raises(MCPError, match="Internal error"):
+            await client.list_tools()
+    assert "Middleware must return the result" in caplog.text
 
 
 def test_middleware_must_be_async():
