@@ -43,31 +43,38 @@ class Watchers:
             await asyncio.wait([earlier])
         self._alive[uri] = task
         try:
-            await _keep_running(uri, watcher, publish, task)
+            await self._keep_running(uri, watcher, publish, task)
         finally:
             del self._alive[uri]
 
-
-async def _keep_running(
-    uri: str, watcher: Watcher, publish: Callable[[str], None], task: "asyncio.Task[None]"
-) -> None:
-    delay = _FIRST_DELAY
-    while True:
-        started = time.monotonic()
-        try:
-            async with contextlib.aclosing(watcher()) as changes:
-                async for _ in changes:
-                    publish(uri)
-                    # A generator that never waits must not hold the loop.
-                    await asyncio.sleep(0)
-            return
-        except Exception:
-            logger.exception("The watcher of %s failed", uri)
-            if task.cancelling():
+    async def _keep_running(
+        self, uri: str, watcher: Watcher, publish: Callable[[str], None], task: "asyncio.Task[None]"
+    ) -> None:
+        delay = _FIRST_DELAY
+        while True:
+            started = time.monotonic()
+            try:
+                async with contextlib.aclosing(watcher()) as changes:
+                    async for _ in changes:
+                        # The generator may have swallowed its cancellation.
+                        if self._running.get(uri) is not task:
+                            break
+                        publish(uri)
+                        # A generator that never waits must not hold the loop.
+                        await asyncio.sleep(0)
                 return
-        if time.monotonic() - started > _LONGEST_DELAY:
-            delay = _FIRST_DELAY
-        await asyncio.sleep(delay)
-        delay = min(2 * delay, _LONGEST_DELAY)
-        # The resource may have changed while nothing watched it.
-        publish(uri)
+            except (Exception, asyncio.CancelledError) as error:
+                # Awaiting something that was cancelled is a failure. Being cancelled is not.
+                if isinstance(error, asyncio.CancelledError) and task.cancelling():
+                    raise
+                logger.exception("The watcher of %s failed", uri)
+                if self._running.get(uri) is not task:
+                    return
+                # Before Python 3.13, a failed task group can leave its task marked as cancelled.
+                task.uncancel()
+            if time.monotonic() - started > _LONGEST_DELAY:
+                delay = _FIRST_DELAY
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, _LONGEST_DELAY)
+            # The resource may have changed while nothing watched it.
+            publish(uri)

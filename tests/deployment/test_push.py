@@ -224,6 +224,55 @@ async def test_a_failed_watcher_is_logged_and_restarted_with_backoff(caplog):
     assert [str(each.exc_info[1]) for each in failures] == ["the feed broke"] * 2
 
 
+async def fail_in_a_task_group():
+    async def read():
+        raise OSError("the feed broke")
+
+    async with asyncio.TaskGroup() as group:
+        group.create_task(read())
+
+
+async def await_a_cancelled_future():
+    future = asyncio.Future()
+    future.cancel()
+    await future
+
+
+async def test_a_watcher_is_restarted_however_it_fails(caplog):
+    server, failures = make(), [await_a_cancelled_future, fail_in_a_task_group]
+
+    @server.watch("item://a")
+    async def watch():
+        await (failures.pop()() if failures else asyncio.Future())
+        yield
+
+    async with Client(server) as client, client.subscribe("item://a") as updates:
+        async with asyncio.timeout(PATIENCE):
+            await anext(updates)
+        await until(lambda: caplog.text.count("The watcher of item://a failed") == 2)
+    assert caplog.text.count("The watcher of item://a failed") == 2
+
+
+async def test_a_watcher_that_swallows_its_cancellation_is_still_closed():
+    server, log = make(), []
+
+    @server.watch("item://a")
+    async def watch():
+        try:
+            log.append("start")
+            for _ in range(2):
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.Future()
+                yield
+        finally:
+            log.append("stop")
+
+    async with Client(server) as client:
+        async with client.subscribe("item://a"):
+            await until(lambda: log)
+        await until(lambda: log == ["start", "stop"])
+
+
 @each_way
 async def test_a_hook_can_refuse_a_subscription(way):
     server = make()
