@@ -90,7 +90,7 @@ class Publisher:
             message = {"op": "updated", "from": self.origin, "topics": [*topics], "all": everything}
             try:
                 self._redis.publish(self._channel, framing.encode(message))
-            except (RedisError, OSError) as error:
+            except Exception as error:
                 if self._failure is None:
                     logger.warning("Updates will be sent when Redis is back: %s", error)
                 with self._changed:

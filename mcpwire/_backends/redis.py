@@ -58,6 +58,8 @@ class RedisBackend(Backend):
             # A repeated command could deliver a forwarded call twice.
             retry=Retry(NoBackoff(), 0),
         )
+        # An app's own URL may ask for text, and the URL wins over an argument.
+        pool.connection_kwargs["decode_responses"] = False
         self._redis: Any = Redis.from_pool(pool)
         self._names = Names(server_name, pool.connection_kwargs.get("db", 0))
         self._ttl_ms = max(1, int(ttl * 1000))
@@ -175,7 +177,7 @@ class RedisBackend(Backend):
             try:
                 async with self._redis.pubsub() as pubsub:
                     await self._listen(pubsub)
-            except (RedisError, OSError, Refusal) as error:
+            except Exception as error:
                 if not self._down:
                     why = str(error) or "no answer"
                     logger.warning("Redis is unavailable; trying again until it is back: %s", why)

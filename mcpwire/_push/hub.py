@@ -27,6 +27,14 @@ class Hub:
             self._watchers.start(topic, self.publish)
         self._feeds[topic].add(feed)
 
+    def catch_up(self, feed: Feed, topic: str) -> None:
+        """For a subscription that another process has already answered."""
+        if topic in self._watchers.running:
+            # A watcher's updates have no echo.
+            feed.mark(topic)
+        else:
+            self.joined_late.add(topic)
+
     def remove(self, feed: Feed, topic: str) -> None:
         feed.pending.pop(topic, None)
         if (feeds := self._feeds.get(topic)) is not None:

@@ -24,15 +24,15 @@ class Watchers:
     ) -> None:
         self._find = find
         self._spawn = spawn
-        self._running: dict[str, asyncio.Task[None]] = {}
+        self.running: dict[str, asyncio.Task[None]] = {}
         self._alive: dict[str, asyncio.Task[None]] = {}
 
     def start(self, topic: str, publish: Callable[[str], None]) -> None:
         if is_uri(topic) and (watcher := self._find(topic)):
-            self._running[topic] = self._spawn(self._watch(topic, watcher, publish))
+            self.running[topic] = self._spawn(self._watch(topic, watcher, publish))
 
     def stop(self, topic: str) -> None:
-        if task := self._running.pop(topic, None):
+        if task := self.running.pop(topic, None):
             task.cancel()
 
     async def _watch(self, uri: str, watcher: Watcher, publish: Callable[[str], None]) -> None:
@@ -57,7 +57,7 @@ class Watchers:
                 async with contextlib.aclosing(watcher()) as changes:
                     async for _ in changes:
                         # The generator may have swallowed its cancellation.
-                        if self._running.get(uri) is not task:
+                        if self.running.get(uri) is not task:
                             break
                         publish(uri)
                         # A generator that never waits must not hold the loop.
@@ -68,7 +68,7 @@ class Watchers:
                 if isinstance(error, asyncio.CancelledError) and task.cancelling():
                     raise
                 logger.exception("The watcher of %s failed", uri)
-                if self._running.get(uri) is not task:
+                if self.running.get(uri) is not task:
                     return
                 # Before Python 3.13, a failed task group can leave its task marked as cancelled.
                 task.uncancel()

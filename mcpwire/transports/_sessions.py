@@ -170,7 +170,7 @@ class Directory:
             session.apply(message["changes"])
             for field, value in message["changes"].items():
                 if session.following and value and field.startswith(TOPIC):
-                    self._host.hub.joined_late.add(field.removeprefix(TOPIC))
+                    self._host.hub.catch_up(session.feed, field.removeprefix(TOPIC))
             # The client has opened its stream at another process.
             if STREAMED in message["changes"] and session.pump is not None:
                 session.pump.stop()
@@ -186,8 +186,10 @@ class Directory:
         # If Redis fails again, there will be another resync.
         with contextlib.suppress(MCPError):
             for session in sessions:
+                # A subscription made while the record travels is not in it, and must stay.
+                known = session.record.keys() - {STREAMED}
                 if (record := await self._backend.load(session.id)) is not None:
-                    session.apply(dict.fromkeys(session.record.keys() - {STREAMED}) | record)
+                    session.apply(dict.fromkeys(known) | record)
                     if session.following:
                         for topic in session.feed.topics:
                             session.feed.mark(topic)

@@ -43,7 +43,7 @@ class Cluster(contextlib.ExitStack):
 
     def worker(self, **variables):
         command = [sys.executable, "-m", "tests.deployment.app", "{port}"]
-        worker = self.enter_context(launched(*command, MCPWIRE_REDIS=self.url, **variables))
+        worker = self.enter_context(launched(*command, **{"MCPWIRE_REDIS": self.url, **variables}))
         self.callback(kill, worker)
         # It listens a moment before it has reached Redis.
         with socket.create_connection(("127.0.0.1", worker.port), PATIENCE) as probe:

@@ -17,6 +17,14 @@ pytestmark = pytest.mark.anyio
 ANSWER = {"action": "accept", "content": {"name": "Ada"}}
 
 
+async def copy(reader, writer, before_writing=None):
+    with contextlib.suppress(OSError), contextlib.closing(writer):
+        while data := await reader.read(65536):
+            if before_writing:
+                await before_writing(data)
+            writer.write(data)
+
+
 async def test_a_session_and_its_subscriptions_outlive_every_process(cluster):
     first, second = cluster.worker(), cluster.worker()
     async with Peer("http-session", first.address) as peer:
@@ -90,6 +98,40 @@ async def test_an_outage_stops_only_what_needs_redis_and_loses_no_change(cluster
     assert "Traceback" not in a.output + b.output
 
 
+async def test_a_subscription_made_while_a_session_is_read_back_is_kept(cluster):
+    held, released, tasks = asyncio.Event(), asyncio.Event(), set()
+
+    async def relay(reader, writer):
+        async def hold_back_a_record(data):
+            if b"\r\nowner\r\n" in data and not released.is_set():
+                held.set()
+                await released.wait()
+
+        tasks.add(asyncio.current_task())
+        back_reader, back_writer = await asyncio.open_connection("127.0.0.1", cluster.port)
+        await asyncio.gather(
+            copy(reader, back_writer), copy(back_reader, writer, hold_back_a_record)
+        )
+
+    async with await asyncio.start_server(relay, "127.0.0.1") as link:
+        url = f"redis://127.0.0.1:{link.sockets[0].getsockname()[1]}"
+        worker = await asyncio.to_thread(cluster.worker, MCPWIRE_REDIS=url)
+        async with Peer("http-session", worker.address) as peer:
+            released.set()
+            await peer.subscribe("item://old")
+            released.clear()
+            cluster.db.client_kill_filter(_type="pubsub")
+            await asyncio.wait_for(held.wait(), PATIENCE)
+            await peer.updated("item://old")
+            await peer.subscribe("item://new")
+            released.set()
+            await peer.updated("item://old")
+            await peer.call("change", uri="item://new")
+            await peer.updated("item://new")
+        kill(worker)
+        await asyncio.wait(tasks, timeout=PATIENCE)
+
+
 async def test_a_server_starts_and_stops_while_redis_is_down(cluster):
     with cluster.outage("killed"):
         staying, leaving = cluster.worker(), cluster.worker()
@@ -115,11 +157,6 @@ async def test_an_update_published_during_shutdown_goes_out(cluster):
 async def balancer(workers):
     """Hands each connection to the next worker that is alive."""
     turns, tasks = itertools.cycle(workers), set()
-
-    async def copy(reader, writer):
-        with contextlib.suppress(OSError), contextlib.closing(writer):
-            while data := await reader.read(65536):
-                writer.write(data)
 
     async def relay(reader, writer):
         tasks.add(asyncio.current_task())

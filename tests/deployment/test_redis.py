@@ -118,6 +118,37 @@ async def test_a_change_that_overtakes_the_news_of_a_subscription_is_not_lost(sh
         await peer.updated("item://a")
 
 
+async def test_a_watchers_change_that_overtakes_that_news_is_not_lost(shared):
+    server = Server("shop", redis=shared.url)
+
+    @server.watch("item://watched")
+    async def watch():
+        await asyncio.Future()
+        yield
+
+    async with serving(server.asgi()) as address, Peer("http-session", address) as peer:
+        await peer.open_stream()
+        peer.address = shared.b.address
+        await peer.subscribe("item://watched")
+        # The subscription was answered before the stream's process watched for this session.
+        await peer.updated("item://watched")
+
+
+async def test_a_url_that_other_code_uses_for_text_replies_works(shared):
+    server = Server("shop", redis=f"{shared.url}?decode_responses=True")
+    async with serving(server.asgi()) as address, Peer("http-session", address) as peer:
+        await peer.subscribe("item://a")
+        await change(shared.a, "item://a")
+        await peer.updated("item://a")
+
+
+async def test_a_url_that_cannot_work_is_an_outage_that_names_the_cause(shared):
+    worker = shared.worker(MCPWIRE_REDIS=f"{shared.url}?no_such_option=1")
+    await change(worker, "item://a")
+    await until(lambda: worker.output.count("no_such_option") == 2)
+    assert "Traceback" not in worker.output
+
+
 def test_a_session_in_redis_is_served_on_one_event_loop_after_another(shared):
     web = TestClient(Server("shop", redis=shared.url).asgi())
     session = web.post("/mcp", json=request("initialize", HELLO)).headers["mcp-session-id"]
