@@ -18,6 +18,12 @@ __all__ = ["AccessToken", "AuthSettings", "JWTVerifier", "StaticToken", "TokenVe
 logger = logging.getLogger("mcpwire")
 
 
+def _split(holder: object, name: str) -> None:
+    """OAuth writes scopes as one string, in which `in` would also find a part of a scope."""
+    if isinstance(scopes := getattr(holder, name), str):
+        object.__setattr__(holder, name, tuple(scopes.split()))
+
+
 @dataclass(frozen=True, kw_only=True)
 class AccessToken:
     """A checked token. Tokens with one `subject` and `client_id` stand for the same caller."""
@@ -28,6 +34,9 @@ class AccessToken:
     scopes: Sequence[str] = ()
     expires_at: float | None = None
     claims: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        _split(self, "scopes")
 
 
 class TokenVerifier(Protocol):
@@ -44,6 +53,10 @@ class AuthSettings:
     required_scopes: Sequence[str] = ()
     scopes_supported: Sequence[str] = ()
 
+    def __post_init__(self) -> None:
+        _split(self, "required_scopes")
+        _split(self, "scopes_supported")
+
 
 class StaticToken:
     """Accepts one shared secret."""
@@ -51,7 +64,7 @@ class StaticToken:
     def __init__(self, token: str, *, scopes: Sequence[str] = ()) -> None:
         if not token:
             raise ValueError("A static token cannot be empty")
-        self._access = AccessToken(token=token, client_id="static", scopes=tuple(scopes))
+        self._access = AccessToken(token=token, client_id="static", scopes=scopes)
 
     async def verify_token(self, token: str) -> AccessToken | None:
         matches = hmac.compare_digest(token.encode(), self._access.token.encode())
@@ -82,6 +95,9 @@ class JWTVerifier:
             import jwt
         except ImportError:
             raise ImportError("JWTVerifier needs mcpwire's extra 'auth' (PyJWT)") from None
+        # PyJWT takes None, as from an unset variable, to mean that any issuer will do.
+        if not (jwks_url and issuer and audience):
+            raise ValueError("JWTVerifier needs a jwks_url, an issuer and an audience")
         self.issuer = issuer
         self._jwks_url = jwks_url
         self._audience = audience
@@ -163,7 +179,7 @@ def _from_claims(token: str, claims: dict[str, Any]) -> AccessToken:
         token=token,
         client_id=str(claims.get("client_id") or claims.get("azp") or ""),
         subject=claims.get("sub"),
-        scopes=tuple(scopes.split() if isinstance(scopes, str) else scopes),
+        scopes=scopes if isinstance(scopes, str) else tuple(scopes),
         expires_at=float(claims["exp"]),
         claims=claims,
     )

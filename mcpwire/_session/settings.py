@@ -75,10 +75,11 @@ def _verifier_from_environment() -> TokenVerifier | None:
     token, jwks_url = _variable("token"), _variable("jwks_url")
     if token and jwks_url:
         raise ValueError("MCPWIRE_TOKEN and MCPWIRE_JWKS_URL are both set; choose one")
-    if jwks_url:
-        issuer, audience = _variable("issuer"), _names("audience")
-        if not issuer or not audience:
-            raise ValueError("MCPWIRE_JWKS_URL needs MCPWIRE_ISSUER and MCPWIRE_AUDIENCE")
+    issuer, audience = _variable("issuer"), _names("audience")
+    # Part of a set-up must not leave the server open.
+    if jwks_url or (not token and (issuer or audience)):
+        if not (jwks_url and issuer and audience):
+            raise ValueError("JWTs need MCPWIRE_JWKS_URL, MCPWIRE_ISSUER and MCPWIRE_AUDIENCE")
         return JWTVerifier(jwks_url, issuer=issuer, audience=audience)
     return StaticToken(token, scopes=_names("token_scopes") or ()) if token else None
 
@@ -103,7 +104,7 @@ class Settings:
         self.redis = redis or _variable("redis")
         # An empty one, as from an unset variable, must not become a key that anyone can guess.
         self.secrets = tuple(filter(None, _names("secret", secret or None) or ()))
-        self.verifier = token_verifier or _verifier_from_environment()
+        self.verifier = _verifier_from_environment() if token_verifier is None else token_verifier
         if auth is not None and self.verifier is None:
             raise ValueError("auth= needs a token_verifier=, MCPWIRE_TOKEN or MCPWIRE_JWKS_URL")
         self.auth = auth or AuthSettings(resource_server_url=_variable("resource_url"))

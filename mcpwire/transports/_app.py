@@ -104,10 +104,7 @@ class Endpoint:
             pass
 
     async def _describe(self, source: Source, send: Send) -> None:
-        settings = self._service.settings
-        if settings.verifier is None:
-            raise bad_request("This server needs no token", 404)
-        body = framing.encode(_bearer.metadata(source, settings, self._service.name))
+        body = framing.encode(_bearer.metadata(source, self._service.settings, self._service.name))
         await respond(send, 200, body)
 
     async def _find_network(self) -> Network:
@@ -140,7 +137,8 @@ def _routes(service: Service, path: str) -> dict[str, ASGIApp]:
     suffixes = ("", "/sse", "/messages")
     routes: dict[str, ASGIApp] = {path + suffix: Endpoint(service, suffix) for suffix in suffixes}
     if service.settings.verifier is not None:
-        routes[WELL_KNOWN + path] = routes[path + WELL_KNOWN] = Endpoint(service, WELL_KNOWN)
+        for each in _bearer.metadata_paths(path, service.settings):
+            routes[each] = Endpoint(service, WELL_KNOWN)
     return routes
 
 

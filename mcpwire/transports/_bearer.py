@@ -10,7 +10,6 @@ from mcpwire._protocol.framing import Object
 from mcpwire._session.session import InsufficientScope, Source
 from mcpwire._session.settings import Settings
 from mcpwire.auth import AccessToken, TokenVerifier
-from mcpwire.errors import MCPError
 from mcpwire.transports._http import mount_point
 
 logger = logging.getLogger("mcpwire")
@@ -25,7 +24,7 @@ async def authenticate(source: Source, verifier: TokenVerifier, settings: Settin
         raise Refusal(401, FORBIDDEN, "This server needs a bearer token", headers=headers)
     try:
         token = await verifier.verify_token(value.strip())
-    except MCPError:
+    except Refusal:
         raise
     except Exception as error:
         # The exception's text may hold the token.
@@ -57,6 +56,13 @@ def challenge(
     }
     quoted = (f'{key}="{_escape(value)}"' for key, value in fields.items() if value)
     return [(b"www-authenticate", f"Bearer {', '.join(quoted)}".encode())]
+
+
+def metadata_paths(path: str, settings: Settings) -> list[str]:
+    """Wherever a challenge may send a client."""
+    url = settings.auth.resource_server_url
+    whole_site = url and not urlsplit(str(url)).path.rstrip("/")
+    return [WELL_KNOWN + path, path + WELL_KNOWN, *([WELL_KNOWN] if whole_site else [])]
 
 
 def _escape(text: str) -> str:

@@ -9,8 +9,8 @@ import websockets
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from mcpwire import Client, Context, Server
-from mcpwire.auth import AccessToken, AuthSettings
+from mcpwire import Client, Context, MCPError, Server
+from mcpwire.auth import AccessToken, AuthSettings, StaticToken
 from mcpwire.types import CacheHint
 from tests.deployment.peers import TRANSPORTS, WAYS, Peer, bearer, http, stateless, text
 from tests.support import serving
@@ -151,13 +151,14 @@ async def test_a_challenge_leads_to_the_metadata(transport, prefix, root_path, l
         }
 
 
-async def test_a_public_url_can_be_given():
-    auth = AuthSettings(resource_server_url="https://shop.example/mcp")
+@pytest.mark.parametrize("path", ["/mcp", ""])
+async def test_a_public_url_can_be_given(path):
+    auth = AuthSettings(resource_server_url=f"https://shop.example{path}")
     async with serving(make(auth=auth).asgi()) as address, http() as web:
         _, challenge = await knock("http", address, {})
-        assert f'"https://shop.example{WELL_KNOWN}/mcp"' in challenge
-        metadata = (await web.get(f"http://{address}{WELL_KNOWN}/mcp")).json()
-        assert metadata["resource"] == "https://shop.example/mcp"
+        assert f'"https://shop.example{WELL_KNOWN}{path}"' in challenge
+        metadata = (await web.get(f"http://{address}{WELL_KNOWN}{path}")).json()
+        assert metadata["resource"] == f"https://shop.example{path}"
 
 
 ARGUMENT = {"name": "area", "value": ""}
@@ -191,6 +192,40 @@ async def test_scopes_govern_every_way_to_reach_a_thing(way, scope):
         else:
             assert reply["error"]["data"] == {"requiredScopes": ["admin"]}
             assert not way.startswith("http") or reply["status"] == 403
+
+
+class Introspector:
+    """Gives scopes as an introspection endpoint does, in one string."""
+
+    async def verify_token(self, token):
+        if token == "crash":
+            raise MCPError(4001, "The directory is down")
+        return AccessToken(token=token, client_id="app", scopes=f"mcp {token}")
+
+
+@pytest.mark.parametrize(("scope", "status"), [("admin", 200), ("admin:read", 403)])
+async def test_scopes_in_one_string_count_only_whole(scope, status):
+    for verifier in (Introspector(), StaticToken(scope, scopes=f"mcp {scope}")):
+        for auth in (None, AuthSettings(required_scopes="mcp")):
+            async with (
+                serving(make(token_verifier=verifier, auth=auth).asgi()) as address,
+                Peer("http", address, headers=bearer(scope)) as peer,
+            ):
+                assert (await peer.call("wipe"))["status"] == status
+
+
+async def test_any_exception_from_a_verifier_gives_503():
+    async with serving(make(token_verifier=Introspector()).asgi()) as address:
+        assert await knock("http", address, bearer("crash")) == (503, None)
+
+
+async def test_a_verifier_that_is_an_empty_collection_still_guards():
+    class Keys(dict):
+        async def verify_token(self, token):
+            return self.get(token)
+
+    async with serving(make(token_verifier=Keys()).asgi()) as address:
+        assert (await knock("http", address, {}))[0] == 401
 
 
 async def test_a_refusal_for_scope_says_which_to_ask_for():

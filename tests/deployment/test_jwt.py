@@ -89,6 +89,17 @@ async def test_the_environment_sets_up_jwts_on_every_transport(issuer, monkeypat
     assert issuer.fetches == 1
 
 
+@pytest.mark.parametrize("missing", ["jwks_url", "issuer", "audience"])
+def test_part_of_a_set_up_is_refused(missing, monkeypatch):
+    given = {"jwks_url": "http://127.0.0.1/jwks", "issuer": ISSUER, "audience": AUDIENCE}
+    with pytest.raises(ValueError, match=missing):
+        JWTVerifier(**given | {missing: None})
+    for name in given.keys() - {missing}:
+        monkeypatch.setenv(f"MCPWIRE_{name.upper()}", given[name])
+    with pytest.raises(ValueError, match=missing.upper()):
+        make()
+
+
 async def test_common_kinds_of_key_and_claim_are_accepted(issuer):
     issuer.publish(rsa="rsa", old="old", new="new", edwards="edwards")
     verifier = issuer.verifier()
