@@ -90,7 +90,9 @@ class Session(Peer):
         limits = self.limits
         if self.host.closing:
             raise shutting_down()
-        if len(self.in_flight) - self.listens >= limits.max_in_flight:
+        excess = len(self.in_flight) - self.listens - limits.max_in_flight
+        # A host takes a failed ping for a dead server, so pings have as much room again.
+        if excess >= 0 and (call.method != "ping" or excess >= limits.max_in_flight):
             raise over_limit("Too many requests in flight", "max_in_flight", limits.max_in_flight)
         if call.outbox.size > limits.max_queued_bytes:
             raise over_limit("Too many unread replies", "max_queued_bytes", limits.max_queued_bytes)

@@ -112,13 +112,14 @@ async def test_max_batch_length(transport):
 
 
 @everywhere
-async def test_max_in_flight_still_lets_answers_and_cancellations_in(transport):
+async def test_max_in_flight_still_lets_pings_answers_and_cancellations_in(transport):
     async with connected(transport, limits={"max_in_flight": 3}) as wire:
         await wire.assert_served()
         held = [(await wire.hold())[0] for _ in range(2)]
         asking = await wire.start("tools/call", tool("roots"))
         question = await wire.next("roots/list")
         assert limit_of(await wire.request("tools/call", ECHO)) == "max_in_flight"
+        assert await wire.result("ping") == {}
         if transport != "stdio":
             async with dial(transport, wire.target) as other:
                 await other.assert_served()
