@@ -131,7 +131,8 @@ class Round:
     def _unwind(self) -> None:
         self.unwound = True
         self._timer = None
-        self._ctx._task.cancel()
+        # Middleware may run the handler in a task of its own, and ask once that has ended.
+        (self._ctx._call.task if self._ctx._task.done() else self._ctx._task).cancel()
 
     def end(self) -> None:
         if self._timer is not None:

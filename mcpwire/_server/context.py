@@ -245,7 +245,8 @@ class Context(Generic[State]):
     @property
     def _log_level(self) -> str | None:
         if self._revision.stateless:
-            return self.meta.get(LOG_LEVEL_KEY)
+            # A listen's stream is for change notices alone.
+            return None if self.method == "subscriptions/listen" else self.meta.get(LOG_LEVEL_KEY)
         return self._session.log_level or "debug"
 
     def _has_scopes(self, scopes: Collection[str]) -> bool:

@@ -8,6 +8,7 @@ from mcpwire._protocol.codes import (
     INTERNAL_ERROR,
     INVALID_PARAMS,
     METHOD_NOT_FOUND,
+    RESOURCE_NOT_FOUND,
     Refusal,
     bad_params,
     quoted,
@@ -92,7 +93,7 @@ async def route(ctx: Context[Any]) -> Object:
         raise MCPError(METHOD_NOT_FOUND, f"Method not found: {quoted(method)}")
     if ctx._revision.stateless and method in SUBJECTS:
         ctx._task = asyncio.current_task(ctx._host.loop) or ctx._call.task
-        if "requestState" in params or "inputResponses" in params:
+        if ("requestState" in params or "inputResponses" in params) and ctx._round is None:
             from mcpwire._server.asking import Round
 
             ctx._round = Round(ctx)
@@ -129,6 +130,8 @@ def _for_client(ctx: Context[Any], error: BaseException) -> MCPError | None:
         return MCPError(ctx._revision.resource_not_found, message, {"uri": uri})
     if isinstance(cause, ToolError):
         return MCPError(INTERNAL_ERROR, str(cause))
+    if isinstance(cause, MCPError) and cause.code == RESOURCE_NOT_FOUND:
+        return MCPError(ctx._revision.resource_not_found, cause.message, cause.data)
     return cause if isinstance(cause, MCPError) and cause is not error else None
 
 

@@ -37,7 +37,9 @@ def _field(model: type[BaseModel], name: str, field: Object) -> Object:
         field.pop("format", None)
     kind = field.get("type")
     if kind == "array":
-        if "enum" in field.get("items", {}) or "anyOf" in field.get("items", {}):
+        items = field.get("items", {})
+        choices = items.get("enum") or [each.get("const") for each in items.get("anyOf", ())]
+        if choices and all(type(choice) is str for choice in choices):
             return field
     elif kind in ("string", "integer", "number", "boolean"):
         return field

@@ -5,7 +5,8 @@ import functools
 import inspect
 import itertools
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Annotated, Any, NotRequired, get_args, get_origin
+from types import UnionType
+from typing import Annotated, Any, NotRequired, Union, get_args, get_origin
 
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
@@ -188,8 +189,8 @@ class Signature:
 
 
 def _field(hint: Any, default: Any) -> Any:
-    if get_origin(hint) is Annotated and type(note := get_args(hint)[-1]) is str:
-        hint = Annotated[hint, Field(description=note)]
+    if notes := _notes(hint):
+        hint = Annotated[hint, Field(description=notes[-1])]
     if default is inspect.Parameter.empty:
         return hint
     info = default if isinstance(default, FieldInfo) else Field(default=default)
@@ -197,6 +198,20 @@ def _field(hint: Any, default: Any) -> Any:
         # `limit: int = None` is the old way to write an optional parameter.
         hint = hint | None
     return Annotated[hint, info] if info.is_required() else NotRequired[Annotated[hint, info]]
+
+
+def _notes(hint: Any) -> list[str]:
+    """The plain strings in `Annotated`, unless a later `Field` has a description of its own."""
+    if get_origin(hint) in (Union, UnionType):
+        members = [each for each in get_args(hint) if each is not type(None)]
+        return _notes(members[0]) if len(members) == 1 else []
+    notes: list[str] = []
+    for each in getattr(hint, "__metadata__", ()):
+        if type(each) is str:
+            notes.append(each)
+        elif isinstance(each, FieldInfo) and each.description:
+            notes.clear()
+    return notes
 
 
 def _docstring(function: Any) -> str | None:

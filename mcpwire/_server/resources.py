@@ -2,8 +2,10 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import unquote
 
 from mcpwire._protocol.codes import bad_params
 from mcpwire._protocol.framing import Object
@@ -16,6 +18,9 @@ from mcpwire._server.templates import Template, checked_uri
 from mcpwire._server.tools import CommonOptions, check_options, common_listing
 from mcpwire.errors import ResourceNotFoundError
 from mcpwire.types import Annotations, CacheHint
+
+# Some clients percent-encode the spaces and non-ASCII text of a URI that was listed with them.
+_ESCAPED_BY_CLIENTS = re.compile(r"(?:%20|%[89a-f][0-9a-f])+", re.IGNORECASE)
 
 
 class ResourceOptions(CommonOptions, total=False):
@@ -63,8 +68,9 @@ class Resources:
 
     def find(self, uri: str, ctx: Context[Any]) -> tuple[Resource, dict[str, str]] | None:
         """The resource at `uri`, and its variables. Refuses a caller without its scopes."""
-        if uri in self.fixed.entries:
-            return self.fixed.get(uri, ctx), {}
+        for spelling in (uri, _ESCAPED_BY_CLIENTS.sub(lambda found: unquote(found[0]), uri)):
+            if spelling in self.fixed.entries:
+                return self.fixed.get(spelling, ctx), {}
         for resource in list(self.templates.entries.values()):
             if (values := resource.template.match(uri)) is not None:
                 ctx._require_scopes(resource.scopes)

@@ -129,7 +129,8 @@ def explain_failure(name: str, error: BaseException) -> Object:
     if isinstance(error, MCPError):
         raise error
     if isinstance(error, ToolError | ResourceNotFoundError):
-        return tool_failure(str(error) or "Not found")
+        bare = f"The tool {name} failed" if isinstance(error, ToolError) else "Not found"
+        return tool_failure(str(error) or bare)
     if isinstance(error, BadArguments):
         return tool_failure(f"Invalid arguments for {name}: {error}")
     logger.error("The tool %s failed", name, exc_info=error)

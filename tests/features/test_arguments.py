@@ -353,3 +353,15 @@ async def test_a_malformed_call_is_a_protocol_error():
     async with Client(server_with(lambda: "ok")) as client:
         for params in ({"name": "other"}, {}, {"name": ["tool"]}, {"name": "tool", "arguments": 1}):
             assert (await refusal(client.request("tools/call", params))).code == -32602
+
+
+async def test_a_plain_note_describes_a_parameter_wherever_it_stands():
+    def find(
+        first: Annotated[int, "One", Field(ge=0)],
+        overruled: Annotated[int, "Not this", Field(description="Two")],
+        optional: Annotated[str, "Three"] | None = None,
+    ): ...
+
+    tool, _ = await try_tool(find)
+    fields = tool.input_schema["properties"].values()
+    assert [field["description"] for field in fields] == ["One", "Two", "Three"]

@@ -361,3 +361,55 @@ async def test_cancelling_a_call_withdraws_its_live_question(tool):
         await asked.wait()
         call.cancel()
         await asyncio.wait_for(withdrawn.wait(), PATIENCE)
+
+
+@both_eras
+@pytest.mark.parametrize("in_task", [False, True])
+async def test_middleware_asks_before_and_after_a_tool_that_asks(mode, in_task):
+    async def tool(ctx: Context) -> str:
+        return await ask(ctx, "during")
+
+    server, host = server_with(tool), Host()
+
+    @server.middleware
+    async def confirm(ctx, call_next):
+        if ctx.method != "tools/call":
+            return await call_next(ctx)
+        before = await ask(ctx, "before")
+        result = await (asyncio.create_task(call_next(ctx)) if in_task else call_next(ctx))
+        if "content" in result:
+            result["content"][0]["text"] += f" {before} {await ask(ctx, 'after')}"
+        return result
+
+    async with asyncio.timeout(PATIENCE), host.connect(server, mode) as client:
+        assert text_of(await client.call_tool("tool")) == "DURING BEFORE AFTER"
+    assert [question.message for question in host.asked] == ["before", "during", "after"]
+
+
+async def test_a_question_that_fails_in_middleware_says_why():
+    server = Server("test")
+
+    @server.middleware
+    async def confirm(ctx, call_next):
+        if ctx.method == "tools/list":
+            await ask(ctx, "May I?")
+        return await call_next(ctx)
+
+    def refuse(client, question):
+        raise MCPError(1, "Nobody is there")
+
+    async with Client(server, mode=SESSION, elicitation_callback=refuse) as client:
+        assert "Nobody is there" in (await refusal(client.list_tools())).message
+
+
+@pytest.mark.parametrize("choices", [list[int | str], list[Literal[1, 2]]])
+async def test_a_multiple_choice_must_be_among_strings(choices, caplog):
+    class Picks(BaseModel):
+        picks: choices
+
+    async def tool(ctx: Context) -> None:
+        await ctx.elicit("Which?", Picks)
+
+    host = Host()
+    assert (await host.call(tool, STATELESS)).is_error
+    assert not host.asked and "Picks.picks cannot be in a form" in caplog.text

@@ -185,3 +185,13 @@ async def test_completion_comes_from_the_handler_or_else_the_hints(mode):
         assert (len(many.values), many.total, many.has_more) == (100, 150, True)
         assert (await refusal(suggest(PromptReference(name="other"), "year"))).code == -32602
         assert (await refusal(client.request("completion/complete", {"ref": 1}))).code == -32602
+
+
+async def test_a_fixed_uri_is_found_after_a_client_has_percent_encoded_it():
+    server = Server("test")
+    server.add_resource("menu://café/to go", lambda: "Tea")
+    async with Client(server) as client:
+        for uri in ("menu://café/to go", "menu://caf%C3%A9/to%20go"):
+            [contents] = (await client.read_resource(uri)).contents
+            assert (contents.uri, contents.text) == (uri, "Tea")
+        assert (await refusal(client.read_resource("menu://café%2Fto go"))).code == -32602

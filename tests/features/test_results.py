@@ -212,3 +212,10 @@ async def test_a_tool_is_stopped_at_its_timeout():
 async def test_a_plain_function_runs_in_a_worker_thread_unless_it_opts_out(thread):
     _, result = await try_tool(lambda: threading.get_ident(), thread=thread)
     assert (int(text_of(result)) != threading.get_ident()) == thread
+
+
+async def test_a_tool_error_with_no_text_names_the_tool():
+    def fail():
+        raise ToolError
+
+    assert text_of((await try_tool(fail))[1], error=True) == "The tool tool failed"
