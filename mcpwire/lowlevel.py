@@ -7,7 +7,8 @@ import functools
 import inspect
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Unpack
+from types import GenericAlias
+from typing import TYPE_CHECKING, Any, Unpack
 
 from pydantic import AnyUrl, BaseModel, ValidationError
 
@@ -52,6 +53,7 @@ class McpError(MCPError):
 class ReadResourceContents:
     content: str | bytes
     mime_type: str | None = None
+    meta: Object | None = None
 
 
 @dataclass
@@ -100,6 +102,9 @@ class _ListedTool:
 class Server(BaseServer):
     """One handler for each method. It can also be served or mounted like `mcpwire.Server`."""
 
+    if not TYPE_CHECKING:
+        __class_getitem__ = classmethod(GenericAlias)
+
     def __init__(
         self,
         name: str,
@@ -109,6 +114,7 @@ class Server(BaseServer):
     ) -> None:
         super().__init__(name, version, instructions, **options)
         self.version = version
+        self.instructions = instructions
         self._listed: dict[str, _ListedTool] = {}
 
     @property
@@ -142,6 +148,9 @@ class Server(BaseServer):
                     known = self._listed.get(tool["name"])
                     if known is None or known.listing != tool:
                         self._listed[tool["name"]] = _ListedTool(tool)
+                # Handlers get an AnyUrl, so its spelling is the one that clients must follow.
+                for resource in result.get("resources", ()):
+                    resource["uri"] = str(AnyUrl(resource["uri"]))
                 return result
 
             return handler
@@ -172,13 +181,13 @@ class Server(BaseServer):
 
     async def _find_tool(self, name: str, ctx: Context[Any]) -> _ListedTool | None:
         if name not in self._listed:
-            params, ctx.params = ctx.params, {}
+            params, cursor, seen = ctx.params, None, set[str | None]()
             try:
-                while "cursor" not in ctx.params or ctx.params["cursor"] is not None:
-                    page = await self._engine.methods["tools/list"](ctx)
-                    ctx.params = {
-                        "cursor": None if name in self._listed else page.get("nextCursor")
-                    }
+                # None is both the first cursor and the last. A handler may also repeat one.
+                while name not in self._listed and cursor not in seen:
+                    seen.add(cursor)
+                    ctx.params = {"cursor": cursor}
+                    cursor = (await self._engine.methods["tools/list"](ctx)).get("nextCursor")
             finally:
                 ctx.params = params
         return self._listed.get(name)
@@ -216,7 +225,8 @@ class Server(BaseServer):
             run = as_async(function)
 
             async def handler(ctx: Context[Any]) -> Object:
-                found = await run(_name(ctx), arguments_of(ctx) or None)
+                arguments = None if ctx.params.get("arguments") is None else arguments_of(ctx)
+                found = await run(_name(ctx), arguments)
                 return GetPromptResult.model_validate(found)._wire()
 
             return handler
@@ -235,15 +245,14 @@ class Server(BaseServer):
                 found = await run(_url(uri))
                 if isinstance(found, str | bytes | ReadResourceResult):
                     return resource_result(uri, found, None)
-                parts = (
-                    resource_result(uri, getattr(each, "content", each), each.mime_type)
-                    for each in found
-                )
-                return {"contents": [part["contents"][0] for part in parts]}
+                return {"contents": [_as_contents(uri, each) for each in found]}
 
             return handler
 
         return self._decorator("resources/read", adapt)
+
+    def _offer_completion(self, handler: Handler) -> None:
+        super()._offer_completion(_in_context(handler))
 
     def subscribe_resource(self) -> Callable[[F], F]:
         """The handler hears of each subscription, in either era. The server keeps track itself."""
@@ -308,10 +317,8 @@ class Server(BaseServer):
         experimental_capabilities: Object | None = None,
     ) -> InitializationOptions:
         capabilities = self.get_capabilities(notification_options, experimental_capabilities)
-        engine = self._engine
-        return InitializationOptions(
-            self.name, engine.info["version"], capabilities, engine.instructions
-        )
+        version = self.version or self._engine.info["version"]
+        return InitializationOptions(self.name, str(version), capabilities, self.instructions)
 
     async def run(
         self,
@@ -365,6 +372,11 @@ def _url(uri: str) -> AnyUrl:
         return AnyUrl(uri)
     except ValidationError:
         raise bad_params(f"{quoted(uri)} is not a valid URI") from None
+
+
+def _as_contents(uri: str, part: Any) -> Object:
+    [contents] = resource_result(uri, getattr(part, "content", part), part.mime_type)["contents"]
+    return {**contents, **({"_meta": part.meta} if getattr(part, "meta", None) else {})}
 
 
 def _as_result(value: Any) -> Any:

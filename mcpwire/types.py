@@ -113,6 +113,10 @@ class _Model(BaseModel):
                 return getattr(self, field)
             return super().__getattr__(name)
 
+        def __setattr__(self, name: str, value: Any) -> None:
+            field = to_snake(name)
+            super().__setattr__(field if field in type(self).model_fields else name, value)
+
 
 class _WithMeta(_Model):
     meta: dict[str, Any] | None = None

@@ -6,10 +6,11 @@ import subprocess
 import sys
 
 import pytest
+from pydantic import AnyUrl
 
 from mcpwire import Client, MCPError, types
 from mcpwire.lowlevel import McpError, ReadResourceContents, Server
-from tests.support import MCPWIRE, ROOT, TOOLS, launched
+from tests.support import MCPWIRE, PATIENCE, ROOT, TOOLS, launched
 
 pytestmark = pytest.mark.anyio
 
@@ -142,3 +143,80 @@ async def test_each_form_of_result_and_the_request_context(mode, caplog):
         async with client.subscribe("art://logo"):
             assert left.empty()
         assert await left.get() == "art://logo"
+
+
+@pytest.mark.parametrize("mode", ERAS)
+async def test_handlers_get_and_give_what_they_do_on_the_official_sdk(mode):
+    server: Server[None] = Server[None]("habits", instructions="Be brief.")
+    assert server.create_initialization_options().instructions == server.instructions
+
+    @server.list_tools()
+    async def list_tools():
+        tool = types.Tool(name="fail", inputSchema={}, outputSchema={"type": "object"})
+        return types.ListToolsResult(tools=[tool], nextCursor="always the same")
+
+    @server.call_tool()
+    async def call_tool(name, arguments):
+        result = types.CallToolResult(content=[types.TextContent(type="text", text=name)])
+        result.isError = True
+        return result
+
+    @server.get_prompt()
+    async def get_prompt(name, arguments):
+        return types.GetPromptResult(description=repr(arguments), messages=[])
+
+    @server.read_resource()
+    async def read_resource(uri):
+        if uri.host == "gone":
+            raise McpError(types.ErrorData(code=-32002, message="Gone"))
+        return [ReadResourceContents("<p>", "text/html", meta={"border": True})]
+
+    @server.completion()
+    async def complete(ref, argument, context):
+        if argument.name != "known":
+            raise ValueError("No such argument")
+        return types.Completion(values=[str(server.request_context.lifespan_context)])
+
+    async with Client(server, mode=mode) as client:
+        for name in ("fail", "unlisted"):
+            result = await client.call_tool(name)
+            assert (result.is_error, result.content[0].text) == (True, name)
+        for given in ({}, {"arguments": {}}):
+            prompt = await client.request("prompts/get", {"name": "any", **given})
+            assert prompt["description"] == repr(given.get("arguments"))
+        assert (await client.read_resource("ui://page")).contents[0].meta == {"border": True}
+        with pytest.raises(MCPError, match="Gone") as gone:
+            await client.read_resource("ui://gone")
+        assert gone.value.code == (-32602 if mode == "2026-07-28" else -32002)
+        ref = types.PromptReference(name="any")
+        assert (await client.complete(ref, {"name": "known", "value": ""})).completion.values
+        with pytest.raises(MCPError, match="No such argument"):
+            await client.complete(ref, {"name": "other", "value": ""})
+
+
+@pytest.mark.parametrize("mode", ERAS)
+async def test_a_kept_session_pushes_a_uri_with_a_space_and_logs(mode):
+    server, sessions, logged = Server("kept"), [], asyncio.Queue()
+
+    @server.list_resources()
+    async def list_resources():
+        sessions.append(server.request_context.session)
+        return [types.Resource(uri="note:///to do", name="to do")]
+
+    @server.subscribe_resource()
+    async def subscribe(uri):
+        await server.request_context.session.send_log_message("info", "subscribed")
+
+    def log(params):
+        logged.put_nowait(params.data)
+
+    async with asyncio.timeout(PATIENCE), Client(server, mode=mode, logging_callback=log) as client:
+        [resource] = (await client.list_resources()).resources
+        async with client.subscribe(resource.uri) as updates:
+            await sessions[0].send_log_message("info", "later")
+            for uri in ("note:///to do", AnyUrl("note:///to do")):
+                await sessions[0].send_resource_updated(uri)
+                assert await anext(updates) == resource.uri == "note:///to%20do"
+        if mode == "2025-11-25":
+            assert [await logged.get(), await logged.get()] == ["subscribed", "later"]
+        assert logged.empty()

@@ -17,7 +17,7 @@ from mcpwire._server.completion import Completer
 from mcpwire._server.context import Context
 from mcpwire._server.engine import Engine
 from mcpwire._server.functions import as_async, is_async, registering
-from mcpwire._server.middleware import Middleware
+from mcpwire._server.middleware import Handler, Middleware
 from mcpwire._server.runtime import Runtime
 from mcpwire._session.settings import Limits, Settings
 from mcpwire.auth import AuthSettings, TokenVerifier
@@ -157,8 +157,11 @@ class BaseServer:
                 raise ValueError("the server already has one")
             inspect.signature(function).bind("ref", "argument", "context")
         self._completer.handler = as_async(function)
-        self._engine.methods["completion/complete"] = self._completer.complete
+        self._offer_completion(self._completer.complete)
         return function
+
+    def _offer_completion(self, handler: Handler) -> None:
+        self._engine.methods["completion/complete"] = handler
 
     def on_subscribe(self, function: F) -> F:
         """Check each subscription with `function(uri, ctx)`, which returns False to refuse it."""

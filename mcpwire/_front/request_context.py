@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from pydantic import AnyUrl
+
 from mcpwire._front.base import BaseServer
 from mcpwire._protocol.framing import Object
 from mcpwire._server.context import Context
+from mcpwire._session.peer import Call
 from mcpwire.types import (
     CreateMessageResult,
     ElicitResult,
@@ -34,7 +37,12 @@ class _Session:
         logger: str | None = None,
         related_request_id: object = None,
     ) -> None:
-        await self._ctx.log(level, data, logger)
+        ctx, call = self._ctx, self._ctx._call
+        if call.done and not ctx._revision.stateless:
+            # A program may keep the session. What belongs to no request uses its own stream.
+            call = Call(None, call.method, {}, call.outbox, call.reply, call.source)
+            ctx = Context(ctx._host, ctx._session, call, {}, ctx._revision)
+        await ctx.log(level, data, logger)
 
     async def send_progress_notification(
         self,
@@ -47,7 +55,7 @@ class _Session:
         await self._ctx.report_progress(progress, total, message)
 
     async def send_resource_updated(self, uri: object) -> None:
-        self._server.notify_updated(str(uri))
+        self._server.notify_updated(str(AnyUrl(str(uri))))
 
     async def send_resource_list_changed(self) -> None:
         self._server.notify_list_changed("resources")
