@@ -220,3 +220,6 @@ async def test_a_kept_session_pushes_a_uri_with_a_space_and_logs(mode):
         if mode == "2025-11-25":
             assert [await logged.get(), await logged.get()] == ["subscribed", "later"]
         assert logged.empty()
+        async with client.subscribe("note:///as typed") as updates:
+            await sessions[0].send_resource_updated("note:///as typed")
+            assert await anext(updates) == "note:///as typed"

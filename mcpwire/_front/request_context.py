@@ -55,7 +55,9 @@ class _Session:
         await self._ctx.report_progress(progress, total, message)
 
     async def send_resource_updated(self, uri: object) -> None:
-        self._server.notify_updated(str(AnyUrl(str(uri))))
+        # A subscriber has either the listed spelling or one that it made from a template.
+        for spelling in {str(uri), str(AnyUrl(str(uri)))}:
+            self._server.notify_updated(spelling)
 
     async def send_resource_list_changed(self) -> None:
         self._server.notify_list_changed("resources")
