@@ -22,6 +22,7 @@ GIVEN = sys.argv[1:] if __name__ == "__main__" else []
 DATABASE = Path(GIVEN[0] if GIVEN else os.getenv("DATABASE_PATH", "data.db")).expanduser().resolve()
 MAX_SECONDS = float(os.getenv("DATABASE_TIMEOUT", "5"))
 MAX_ROWS, MAX_CHARACTERS = 1000, 1_000_000
+VIRTUAL_TABLES = "SELECT name FROM sqlite_master WHERE sql LIKE 'CREATE VIRTUAL TABLE%'"
 READS = {
     sqlite3.SQLITE_SELECT,
     sqlite3.SQLITE_READ,
@@ -38,6 +39,13 @@ class Rows(BaseModel):
     truncated: bool = False
 
 
+def authorize(action: int, subject: str | None, *_: object) -> int:
+    """A read-only file does not stop ATTACH, VACUUM INTO or PRAGMA. This does."""
+    # Full-text search reads this one pragma.
+    reads = action in READS or (action, subject) == (sqlite3.SQLITE_PRAGMA, "data_version")
+    return sqlite3.SQLITE_OK if reads else sqlite3.SQLITE_DENY
+
+
 @contextlib.contextmanager
 def connect() -> Iterator[sqlite3.Connection]:
     """A connection for one call, since calls run side by side in worker threads."""
@@ -48,14 +56,14 @@ def connect() -> Iterator[sqlite3.Connection]:
         with contextlib.closing(sqlite3.connect(f"{DATABASE.as_uri()}?mode=ro", uri=True)) as db:
             db.set_progress_handler(lambda: time.monotonic() > deadline, 100)
             db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_CHARACTERS)
-            # SQLite sets these up on first use, with steps that the authorizer would refuse.
+            # SQLite sets up virtual tables on first use, with steps that would be refused.
             db.execute("SELECT 1 FROM json_each('[]'), json_tree('[]')")
-            # A read-only file does not stop ATTACH, VACUUM INTO or PRAGMA. This does.
-            db.set_authorizer(
-                lambda action, *_: sqlite3.SQLITE_OK if action in READS else sqlite3.SQLITE_DENY
-            )
+            for (name,) in db.execute(VIRTUAL_TABLES).fetchall():
+                with contextlib.suppress(sqlite3.Error):
+                    db.execute("SELECT 1 FROM pragma_table_info(?)", [name])
+            db.set_authorizer(authorize)
             yield db
-    except sqlite3.Error as error:
+    except (sqlite3.Error, OverflowError) as error:
         late = time.monotonic() > deadline
         raise ToolError(f"Stopped after {MAX_SECONDS:g} s" if late else str(error)) from None
 
@@ -66,7 +74,8 @@ async def lifespan(server: Server) -> AsyncIterator[None]:
     with contextlib.ExitStack() as listed:
         for name in list_tables() if DATABASE.is_file() else ():
             uri = f"schema://tables/{quote(name, safe='')}"
-            server.add_resource(uri, functools.partial(table_schema, name), name=name)
+            read = functools.partial(table_schema, name)
+            server.add_resource(uri, read, name=name, mime_type="application/sql")
             listed.callback(server.remove_resource, uri)
         yield
 

@@ -38,12 +38,22 @@ async def test_a_query_returns_columns_and_rows(client):
     }
     assert (await data(client, "query", sql="SELECT value FROM json_each('[7]')"))["rows"] == [[7]]
     assert "no such table" in await failure(client, "query", sql="SELECT * FROM nothing_here")
+    assert "too large" in await failure(client, "query", sql="SELECT ?", parameters=[2**70])
+
+
+async def test_a_full_text_table_can_be_searched_but_not_written(tmp_path):
+    with contextlib.closing(sqlite3.connect(path := tmp_path / "notes.db")) as db:
+        db.executescript("CREATE VIRTUAL TABLE n USING fts5(body); INSERT INTO n VALUES ('a b')")
+    async with by_python("database.py", path) as client:
+        found = await data(client, "query", sql="SELECT body FROM n WHERE n MATCH 'b'")
+        assert found["rows"] == [["a b"]]
+        assert "not authorized" in await failure(client, "query", sql="DELETE FROM n")
 
 
 async def test_each_table_has_its_schema_as_a_resource(database):
     async with by_python("database.py", database) as client:
         [table] = (await client.list_resources()).resources
-        assert table.name == "order items"
+        assert (table.name, table.mime_type) == ("order items", "application/sql")
         assert "price REAL" in (await client.read_resource(table.uri)).contents[0].text
         with pytest.raises(MCPError, match="no table"):
             await client.read_resource("schema://tables/missing")
