@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 _NAMED = {"tools/call": "gen_ai.tool.name", "prompts/get": "gen_ai.prompt.name"}
 _CARRIED = ("traceparent", "tracestate", "baggage")
+# A handler-table server gives a result for any name, even one that a client made up.
+_MAX_LABELLED_NAMES = 1000
 
 
 def is_configured() -> bool:
@@ -27,6 +29,7 @@ def is_configured() -> bool:
 
 class Telemetry:
     def __init__(self) -> None:
+        self._names: set[str] = set()
         self._tracer = trace.get_tracer("mcpwire", __version__)
         self._duration = metrics.get_meter("mcpwire", __version__).create_histogram(
             "mcp.server.operation.duration",
@@ -54,7 +57,10 @@ class Telemetry:
             ) as span:
                 try:
                     result = await call_next(ctx)
-                    labels |= subject
+                    if len(self._names) < _MAX_LABELLED_NAMES:
+                        self._names.update(subject.values())
+                    if self._names.issuperset(subject.values()):
+                        labels |= subject
                     if result.get("isError"):
                         labels["error.type"] = "tool_error"
                     return result

@@ -187,6 +187,10 @@ def test_durations_are_recorded_under_labels_that_a_client_cannot_invent(exporte
     assert "invented" not in json.dumps(metric)
 
 
+def test_a_server_that_answers_any_name_has_a_bounded_number_of_labels(exported):
+    assert exported["labelled_made_up"] == 1000
+
+
 @pytest.mark.parametrize("way", WAYS)
 async def test_no_token_or_argument_is_logged(way, caplog):
     class Verifier(StaticToken):

@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from mcpwire import Client, MCPError, Server, ToolError
+from mcpwire import Client, MCPError, Server, ToolError, lowlevel
 
 server = Server("traced")
 
@@ -26,6 +26,14 @@ def fine(password: str) -> str:
 @server.tool
 async def broken(password: str) -> str:
     raise ToolError(password)
+
+
+table = lowlevel.Server("table")
+
+
+@table.call_tool()
+async def call_tool(name, arguments):
+    raise ValueError(f"Unknown tool: {name}")
 
 
 async def main():
@@ -44,6 +52,10 @@ async def main():
         "spans": [json.loads(span.to_json()) for span in spans.get_finished_spans()],
         "metrics": json.loads(reader.get_metrics_data().to_json()),
     }
+    async with Client(table) as client:
+        for number in range(1010):
+            await client.call_tool(f"made-up-{number}")
+    exported["labelled_made_up"] = reader.get_metrics_data().to_json().count("made-up")
     print(json.dumps(exported))
 
 
