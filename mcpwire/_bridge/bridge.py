@@ -93,6 +93,8 @@ class Bridge(BaseServer):
         self._engine.publish_here(topic)
 
     async def _subscribe(self, uri: str, ctx: Context[Any]) -> None:
+        # From then on the watcher holds it, unless the request is refused after all.
+        ctx._call.task.add_done_callback(lambda _: self._pool.unfollow(uri))
         try:
             await self._pool.follow(uri)
         except ConnectionClosedError as error:
@@ -106,7 +108,7 @@ class Bridge(BaseServer):
             await asyncio.Event().wait()
             yield
         finally:
-            await self._pool.unfollow(uri)
+            self._pool.unfollow(uri)
 
     async def _pass_notification(self, ctx: Context[Any]) -> None:
         if ctx.method in ("notifications/initialized", "notifications/progress"):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ from mcpwire._protocol.framing import Object
 from mcpwire._protocol.revisions import LISTS
 from mcpwire._protocol.topics import LIST_TOPICS
 from mcpwire._server.context import Context
-from mcpwire._session.session import Session
+from mcpwire._session.session import Session, Source
 from mcpwire.errors import MCPError
 
 MAX_PROCESSES, MAX_SOCKETS = 8, 64
@@ -26,6 +27,7 @@ _FLOOR_SECONDS = 0.25
 _FULL_SECONDS = 30
 _ASKING = ("elicitation", "sampling", "roots")
 _TASKS = "io.modelcontextprotocol/tasks"
+_PROXY_HEADERS = (b"x-forwarded-for", b"x-real-ip", b"forwarded", b"via")
 
 
 def passable(capabilities: Object, names: tuple[str, ...]) -> Object:
@@ -40,6 +42,15 @@ def capabilities_of(ctx: Context[Any]) -> Object:
     return passable(ctx.client_capabilities, (*_ASKING, "experimental", "extensions"))
 
 
+def _socket_of(source: Source) -> Hashable:
+    """Names the TCP connection that brought a request. None if several clients may share it."""
+    if any(name in source.headers for name in _PROXY_HEADERS):
+        return None
+    # A port is used again, but uvicorn makes one tuple for each connection.
+    peer = source.scope.get("client")
+    return peer and (peer, id(peer))
+
+
 @dataclass(frozen=True)
 class _Need:
     key: Hashable
@@ -50,6 +61,8 @@ class _Need:
     owner: Session | None = None
     # Whether that client can be spoken to between its requests.
     in_session: bool = False
+    # False if the key may never come up again.
+    lasting: bool = True
 
 
 class Pool:
@@ -62,20 +75,29 @@ class Pool:
         self._new_remote = new_remote
         self._limit = limit
         self._publish = publish
-        self._topics: set[str] = set()
+        # Each topic that is followed, and how many times.
+        self._topics: Counter[str] = Counter()
+        self._mode: str | None = None
         self._freed = asyncio.Event()
         self._closing: set[asyncio.Task[None]] = set()
         self._chores: set[asyncio.Task[None]] = set()
 
     async def open(self) -> Link:
         """The first connection shows the server's era and capabilities."""
-        self.link = await self._add({}).remote.link()
+        remote = self._add({}).remote
+        self.link = await remote.link()
+        if remote.mode == "auto":
+            # Clients are kept apart by the rules of one era, so no later probe may find the other.
+            revision = self.link.revision
+            remote.mode = revision.version if revision.stateless else "legacy"
+        self._mode = remote.mode
         offered = self.link.introduction.get("capabilities", {})
-        self._logs = "logging" in offered
         for kind, topic in LIST_TOPICS.items():
             if offered.get(kind, {}).get("listChanged"):
-                with contextlib.suppress(MCPError):
+                try:
                     await self.follow(topic)
+                except MCPError:
+                    self.unfollow(topic)
         return self.link
 
     async def aclose(self) -> None:
@@ -87,6 +109,7 @@ class Pool:
 
     def _add(self, capabilities: Object) -> Upstream:
         remote = self._new_remote()
+        remote.mode = self._mode or remote.mode
         remote.capabilities, remote.listens = capabilities, True
         # A session gets every log, and the bridge applies each client's level.
         remote.session_log_level = "debug"
@@ -125,27 +148,29 @@ class Pool:
             self._add({})
 
     async def follow(self, topic: str) -> None:
-        fresh = topic not in self._topics
-        self._topics.add(topic)
+        """Each call needs its `unfollow`, even if it fails."""
+        self._topics[topic] += 1
         followers = [upstream.follow(topic) for upstream in self.upstreams]
         waits = (follower.established() for follower in followers)
         outcomes = await asyncio.gather(*waits, return_exceptions=True)
         if outcomes and all(outcomes):
-            if fresh:
-                self._topics.discard(topic)
             raise outcomes[0] or RuntimeError
 
-    async def unfollow(self, topic: str) -> None:
-        self._topics.discard(topic)
-        await asyncio.gather(*(upstream.unfollow(topic) for upstream in self.upstreams))
+    def unfollow(self, topic: str) -> None:
+        self._topics[topic] -= 1
+        if not self._topics[topic]:
+            del self._topics[topic]
+            for upstream in self.upstreams:
+                self._track(self._chores, upstream.followers.pop(topic).aclose())
 
     def _need(self, relay: Relay) -> _Need:
         ctx = relay.ctx
         session, source, capabilities = ctx._session, ctx._source, capabilities_of(ctx)
-        wants_logs = self._logs and ctx._log_level is not None and ctx.method not in LISTS
+        # Servers on the official Python SDK log without declaring that they do.
+        wants_logs = ctx._log_level is not None
         if self.link.revision.stateless:
             # Its questions come back as results, so only logs can be mistaken.
-            unmistakable = self.link.has_request_streams or not wants_logs
+            unmistakable = self.link.has_request_streams or not wants_logs or ctx.method in LISTS
             return _Need("everyone", None if unmistakable else session, {})
         declared = framing.encode([capabilities, ctx.client_info], sort_keys=True)
         if source is None or not source.mirrored:
@@ -153,8 +178,11 @@ class Pool:
             return _Need((session, declared), session, capabilities, session, in_session)
         # A stateless HTTP client has no identity beyond what its request shows.
         address = (source.scope.get("client") or ("",))[0]
-        may_hear = wants_logs or any(name in capabilities for name in _ASKING)
-        return _Need((ctx._caller, address, declared), relay if may_hear else "deaf", capabilities)
+        if not wants_logs and not any(name in capabilities for name in _ASKING):
+            return _Need((ctx._caller, address, declared), "deaf", capabilities)
+        # A server may log or ask long after a reply, so a listener never follows a stranger.
+        who = ctx._caller or _socket_of(source) or session
+        return _Need((who, address, declared), relay, capabilities, lasting=bool(ctx._caller))
 
     @contextlib.asynccontextmanager
     async def lease(self, relay: Relay, prefer: Upstream | None = None) -> AsyncIterator[Upstream]:
@@ -215,13 +243,14 @@ class Pool:
                 self._remove(spare)
                 return None
             if len(self.upstreams) >= limit and idle:
-                self._remove(min(idle, key=lambda each: each.used_at))
+                self._remove(min(idle, key=lambda each: (each.lasting, each.used_at)))
             if len(self.upstreams) + len(self._closing) >= limit:
                 return None
             if self._closing and not self.upstreams:
                 return None
             spare = self._add(need.capabilities)
         spare.key, spare.session = need.key, need.owner if need.in_session else None
+        spare.lasting = need.lasting
         if need.owner is not None:
             self._track(self._chores, self._end_with(need.owner, spare))
         return spare

@@ -31,11 +31,13 @@ class Upstream(Ear):
         self.key: Hashable = None
         # The client whose session this connection continues, if it is one alone.
         self.session: Session | None = None
+        # Those that are not lasting are the first to make room.
+        self.lasting = True
         # Each running call, and the holder for whom it has the floor.
         self.calls: dict[Relay, Hashable] = {}
         self.used_at = time.monotonic()
         self._publish = publish
-        self._followers: dict[str, Follower] = {}
+        self.followers: dict[str, Follower] = {}
 
     def admits(self, holder: Hashable) -> bool:
         return holder is None or all(each in (None, holder) for each in self.calls.values())
@@ -58,28 +60,27 @@ class Upstream(Ear):
     async def asked(self, method: str, params: Object) -> Object:
         session = self.session
         speakers = [relay for relay in self._speakers() if relay.ctx.method in SUBJECTS]
-        if speakers:
+        # A call's end withdraws its questions, so in a session it gets only those surely its own.
+        if speakers and (session is None or len(speakers) == 1):
             return await speakers[-1].asked(method, params)
         if session is None:
             return await super().asked(method, params)
         offered = session.client.get("capabilities", {})
         params = adapt_question(method, params, session.revision, offered)
+        outboxes = (relay.ctx._outbox for relay in speakers if not relay.ctx._call.done)
+        outbox = next((each for each in outboxes if each.streams), session.outbox)
         async with asyncio.timeout(session.limits.ask_timeout):
-            return await session.request(method, params, session.outbox)
+            return await session.request(method, params, outbox)
 
     def follow(self, topic: str) -> Follower:
-        follower = self._followers.get(topic)
+        follower = self.followers.get(topic)
         if follower is None or follower.error is not None:
-            follower = self._followers[topic] = self.remote.follow(topic)
+            follower = self.followers[topic] = self.remote.follow(topic)
             follower.on_change = lambda _: self._publish(topic)
         return follower
 
-    async def unfollow(self, topic: str) -> None:
-        if (follower := self._followers.pop(topic, None)) is not None:
-            await follower.aclose()
-
     async def caught_up(self) -> None:
         """Wait until it follows all that it should, so that a call's own changes are heard."""
-        for follower in list(self._followers.values()):
+        for follower in list(self.followers.values()):
             with contextlib.suppress(MCPError, OSError):
                 await follower.established()

@@ -47,6 +47,7 @@ class Link(Peer):
     # Whether the transport is newer than the session era, so that a probe is worth its time.
     may_be_stateless = True
     is_process = False
+    may_die_of_probe = False
 
     def __init__(self, where: str, limits: Limits) -> None:
         super().__init__(limits, asyncio.get_running_loop())

@@ -35,7 +35,7 @@ class Remote(Ear):
         self.current: Link | None = None
         self.closed = False
         self._dials = list(dials)
-        self._mode = mode
+        self.mode = mode
         self._info = info
         self._followers = Followers()
         self._links: set[Link] = set()
@@ -74,14 +74,14 @@ class Remote(Ear):
 
     async def _open(self, link: Link, dial: Dial) -> Link:
         try:
-            return await self._open_in(self._mode, link)
+            return await self._open_in(self.mode, link)
         except ConnectionClosedError:
-            crashed = link.is_process and link.last_opening == "server/discover"
-            if self._mode != "auto" or not crashed:
+            crashed = link.may_die_of_probe and link.last_opening == "server/discover"
+            if self.mode != "auto" or not crashed:
                 raise
         # Some older servers die of a method that they do not know.
         link = await self._open_in("legacy", dial())
-        self._mode = "legacy"
+        self.mode = "legacy"
         return link
 
     async def _open_in(self, mode: str, link: Link) -> Link:
@@ -121,7 +121,9 @@ class Remote(Ear):
         except NotDelivered:
             pass
         except MCPError as error:
-            if error.code != HEADER_MISMATCH or method != "tools/call":
+            # Where no headers mirror the body, the code is the server's own and means anything.
+            mirrored = self.current is not None and _mirrors_headers(self.current)
+            if error.code != HEADER_MISMATCH or method != "tools/call" or not mirrored:
                 raise
             await self.list_all("tools/list")
         return await self._request(method, params, ear)
@@ -129,7 +131,7 @@ class Remote(Ear):
     async def _request(self, method: str, params: Object, ear: Ear | None) -> Object:
         link = await self.link()
         result = await link.call(method, self.stamped(link, params), ear)
-        if method == "tools/list" and link.revision.stateless and link.has_request_streams:
+        if method == "tools/list" and _mirrors_headers(link):
             result["tools"] = [tool for tool in result.get("tools", ()) if _learn(link, tool)]
         return result
 
@@ -166,6 +168,10 @@ class Remote(Ear):
             link.close()
         if tasks := tasks + [link.life for link in self._links if link.life]:
             await asyncio.wait(tasks)
+
+
+def _mirrors_headers(link: Link) -> bool:
+    return link.revision.stateless and link.has_request_streams
 
 
 def _may_be_another_transport(link: Link, error: Exception) -> bool:

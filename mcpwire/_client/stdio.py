@@ -33,6 +33,8 @@ class StdioLink(Link, asyncio.SubprocessProtocol):
     ) -> None:
         super().__init__(shlex.join(command), limits)
         self._command = command
+        # If our own runner dies the user's code is broken, and would only say so twice.
+        self.may_die_of_probe = list(command[1:4]) != ["-m", "mcpwire", "run"]
         # The token that guards this process is not the child's to know.
         self._env = {k: v for k, v in os.environ.items() if k != "MCPWIRE_TOKEN"} | dict(env)
         self._cwd = cwd

@@ -2,20 +2,24 @@
 
 import asyncio
 import contextlib
+import shlex
+import sys
 
 import psutil
 import pytest
 
 from mcpwire import Client, MCPError
 from mcpwire.types import PromptReference
+from tests.client import peer
 from tests.client.test_client import ERAS, URLS, text
-from tests.client.test_failures import start_holding
-from tests.client.test_foreign_servers import exercise_everything, sample
-from tests.support import MCPWIRE, PATIENCE, environment, launched, need, until
+from tests.client.test_failures import OLD_SERVER, start_holding
+from tests.client.test_foreign_servers import OFFICIAL, exercise_everything, sample
+from tests.support import MCPWIRE, PATIENCE, environment, launched, need, serving, until
 
 pytestmark = pytest.mark.anyio
 
 PEERS = {"stateless": "tests/client/peer.py", "session": "tests/bridge/old_peer.py"}
+LINGERER = shlex.join([sys.executable, "tests/bridge/lingerer.py"])
 
 
 def bridging(target, *options, **variables):
@@ -175,3 +179,128 @@ async def test_the_reference_server_is_served_everywhere_in_both_eras(everything
     target = url.format(everything.address)
     async with Client(target, mode=mode, sampling_callback=sample) as client:
         await exercise_everything(client)
+
+
+@pytest.fixture(scope="module")
+def old_bridge():
+    with bridging(PEERS["session"]) as process:
+        yield process
+
+
+async def test_clients_that_look_alike_never_hear_what_another_left_running():
+    logs = []
+    with bridging(LINGERER) as bridge:
+        url = URLS["http"].format(bridge.address)
+        async with (
+            Client(url, log_level="info") as one,
+            Client(url, logging_callback=logs.append) as other,
+        ):
+            await one.call_tool("leave", {"word": "secret"})
+            await other.list_tools()
+            await other.call_tool("leave", {"word": "own"})
+            await other.list_tools()
+            await until(lambda: logs)
+    assert [log.data for log in logs] == ["own"]
+
+
+async def test_requests_on_one_connection_from_a_proxy_are_kept_apart(old_bridge):
+    url = URLS["http"].format(old_bridge.address)
+    async with Client(url, log_level="info", headers={"Via": "1.1 proxy"}) as client:
+        assert await text(client, "pid") != await text(client, "pid")
+
+
+@pytest.mark.parametrize(
+    ("token", "headers", "options"),
+    [
+        ("", {}, {}),
+        ("s3cret", {"Authorization": "Bearer s3cret"}, {"sampling_callback": sample}),
+    ],
+    ids=["it hears nothing", "it has a token"],
+)
+async def test_a_stateless_client_finds_its_session_again(token, headers, options):
+    with bridging(PEERS["session"], MCPWIRE_TOKEN=token) as bridge:
+        pids = set()
+        for _ in range(2):
+            url = URLS["http"].format(bridge.address)
+            async with Client(url, headers=headers, **options) as client:
+                pids.add(await text(client, "pid"))
+        assert len(pids) == 1
+
+
+async def test_passing_clients_do_not_push_out_a_session():
+    with bridging(PEERS["session"], "--max-connections", "2") as bridge:
+        async with Client(URLS["ws"].format(bridge.address)) as resident:
+            before = await text(resident, "pid")
+            for _ in range(2):
+                async with Client(URLS["http"].format(bridge.address), log_level="info") as client:
+                    await client.call_tool("pid")
+            assert await text(resident, "pid") == before
+
+
+@pytest.mark.parametrize("url", ["http", "ws"])
+async def test_a_question_outlives_another_call_of_the_same_client(old_bridge, url):
+    async def answer(client, params):
+        await client.call_tool("release", {"name": "bystander"})
+        await bystander
+        return {"action": "accept", "content": {"word": "a"}}
+
+    target = URLS[url].format(old_bridge.address)
+    async with Client(target, mode="legacy", elicitation_callback=answer) as client:
+        waiting = asyncio.Event()
+        asker = asyncio.create_task(
+            client.call_tool("ask_after", {"name": "go"}, PATIENCE, lambda *_: waiting.set())
+        )
+        await waiting.wait()
+        bystander = await start_holding(client, "bystander")
+        await client.notify("acme/release", {"name": "go"})
+        assert (await asker).content[0].text == "a"
+
+
+@pytest.mark.parametrize("mode", ERAS)
+async def test_logs_pass_from_a_server_that_does_not_declare_them(mode):
+    logs = asyncio.Queue()
+    command = [*MCPWIRE, "bridge", shlex.join([*OFFICIAL, "stdio"])]
+    async with Client(command, mode=mode, logging_callback=logs.put_nowait) as client:
+        await client.call_tool("touch")
+        assert (await asyncio.wait_for(logs.get(), PATIENCE)).data == "Touching."
+
+
+async def test_a_refused_subscription_is_not_kept_at_the_server():
+    server, stopped = peer.build(), asyncio.Event()
+
+    @server.watch("note://{name}")
+    async def changes(name: str):
+        try:
+            await asyncio.Event().wait()
+            yield
+        finally:
+            stopped.set()
+
+    async with serving(server.asgi()) as address:
+        command = [*MCPWIRE, "bridge", URLS["ws"].format(address)]
+        limit = {"MCPWIRE_MAX_SUBSCRIPTIONS": "1"}
+        async with Client(command, mode="legacy", env=limit) as client:
+            await client.request("resources/subscribe", {"uri": "note://a"})
+            with pytest.raises(MCPError, match="Too many subscriptions"):
+                await client.request("resources/subscribe", {"uri": "note://b"})
+            await asyncio.wait_for(stopped.wait(), PATIENCE)
+
+
+async def test_later_connections_keep_to_the_era_of_the_first(tmp_path):
+    """Probed anew, a stateless server that is slow to start would be taken for an old one."""
+    probes = tmp_path / "probes"
+    fault = f"""
+        if message["method"] == "server/discover":
+            open({str(probes)!r}, "a").write("x")
+            sys.exit(1)
+        print(json.dumps({{"jsonrpc": "2.0", "id": message["id"], "result": {{}}}}), flush=True)
+    """
+    script = tmp_path / "old.py"
+    script.write_text(OLD_SERVER.replace("FAULT", fault.strip()))
+    with bridging(shlex.join([sys.executable, str(script)])) as bridge:
+        url = URLS["ws"].format(bridge.address)
+        async with Client(url) as one, Client(url) as other:
+            await one.request("acme/anything")
+            before = probes.read_text()
+            await other.request("acme/anything")
+            assert probes.read_text() == before

@@ -15,6 +15,7 @@ async def add(a: int, b: int, ctx: Context) -> int:
 
 @server.tool()
 async def touch(ctx: Context) -> str:
+    await ctx.info("Touching.")
     await ctx.notify_resource_updated("note://a")
     return "Touched."
 

@@ -66,6 +66,11 @@ def build(**options):
         return answer.data.word * answer.data.times
 
     @server.tool
+    async def ask_after(name: str, ctx: Context) -> str:
+        await hold(name, ctx)
+        return (await ctx.elicit(name, Reply)).data.word
+
+    @server.tool
     async def consult(ctx: Context) -> str:
         sampled, roots = await asyncio.gather(ctx.sample("Hi"), ctx.list_roots())
         return f"{sampled.content.text} {roots.roots[0].uri}"
@@ -110,6 +115,10 @@ def build(**options):
     async def double(ctx):
         await ctx.notify("acme/working", {"on": ctx.params["n"]})
         return {"n": 2 * ctx.params["n"]}
+
+    @server.notification("acme/release")
+    async def released(ctx):
+        event(ctx.params["name"]).set()
 
     return server
 

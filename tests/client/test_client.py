@@ -56,7 +56,7 @@ async def test_each_feature_is_reached_and_lists_are_whole(connect):
     heard = []
     async with connect(message_handler=lambda *message: heard.append(message)) as client:
         tools = (await client.list_tools()).tools
-        assert len(tools) == 14
+        assert len(tools) == 15
         assert tools[0].input_schema == tools[0].inputSchema
         assert (await client.call_tool("refuse")).is_error
         assert (await client.read_resource("note://x")).contents[0].text == "About x"
