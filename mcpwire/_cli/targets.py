@@ -69,6 +69,8 @@ def _header(text: str) -> tuple[str, str]:
 def _check_url(url: str) -> None:
     try:
         parts = urlsplit(url)
+        if not url.isprintable():
+            raise ValueError("it has a control character")
         if parts.scheme not in ("http", "https", "ws", "wss"):
             raise ValueError(f"it must start with http, https, ws or wss, not {parts.scheme}")
         if not parts.hostname or parts.port == 0:

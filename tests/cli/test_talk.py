@@ -118,6 +118,7 @@ def test_a_misspelt_argument_is_pointed_out(url):
         ("127.0.0.1:{port}/mcp", "needs its scheme"),
         ("ftp://127.0.0.1/", "not ftp"),
         ("http://127.0.0.1:port/", "The URL is not valid"),
+        ("http://127.0.0.1:{port}/a\x01", "control character"),
         ("missing.py", "There is no file missing.py"),
         ("no-such-program --flag", "There is no program no-such-program"),
         ("a 'b", "Cannot split"),
@@ -127,6 +128,12 @@ def test_a_misspelt_argument_is_pointed_out(url):
 )
 def test_a_target_that_cannot_be_reached_gets_one_line(project, target, words):
     assert words in refusal(invoke("list", target.format(port=free_port())))
+
+
+def test_a_file_that_cannot_be_imported_says_so_once(project):
+    (project / "broken.py").write_text("import no_such_module")
+    done = mcpwire("list", "broken.py", cwd=project)
+    assert (done.returncode, done.stderr.count("ModuleNotFoundError")) == (1, 1)
 
 
 def test_the_timeout_covers_connecting():

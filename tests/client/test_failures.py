@@ -114,6 +114,22 @@ async def test_an_old_server_that_ignores_or_dies_of_the_probe_is_reached(fault,
     assert "Starting up..." in caplog.text
 
 
+async def test_an_old_servers_own_use_of_the_header_mismatch_code_repeats_no_call():
+    server, runs = peer.build(), []
+
+    @server.middleware
+    async def refuse(ctx, call_next):
+        if ctx.method != "tools/call":
+            return await call_next(ctx)
+        runs.append(ctx.method)
+        raise MCPError(-32020, "Half done")
+
+    async with Client(server, mode="legacy") as client:
+        with pytest.raises(MCPError, match="Half done"):
+            await client.call_tool("pid")
+    assert len(runs) == 1
+
+
 async def test_a_pinned_revision_that_the_server_lacks_is_an_error():
     client = Client([sys.executable, "-c", OLD_SERVER.replace("FAULT", "pass")], mode="2025-06-18")
     with pytest.raises(MCPError, match=r"2024-11-05.*not 2025-06-18"):
