@@ -8,7 +8,7 @@ import shlex
 import shutil
 import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mcpwire._client.link import Link
@@ -61,12 +61,13 @@ class StdioLink(Link, asyncio.SubprocessProtocol):
                 stdin.write(b"\n".join([*batch, b""]))
 
         try:
-            self.opened()
-            await Pump(self.outbox, None).run(write)
-            stdin.close()
-            if not await self._exits_within(_EXIT_SECONDS):
-                self._signal(signal.SIGTERM)
-                await self._exits_within(_EXIT_SECONDS)
+            with _tripwire(self._process.get_pid()):
+                self.opened()
+                await Pump(self.outbox, None).run(write)
+                stdin.close()
+                if not await self._exits_within(_EXIT_SECONDS):
+                    self._signal(signal.SIGTERM)
+                    await self._exits_within(_EXIT_SECONDS)
         finally:
             # The whole group, since a launcher such as npx may leave its own child behind.
             self._signal(getattr(signal, "SIGKILL", signal.SIGTERM))
@@ -111,6 +112,26 @@ class StdioLink(Link, asyncio.SubprocessProtocol):
             status = self._process.get_returncode()
             what = "closed its output" if status is None else f"exited with status {status}"
             self.close(f"The server {self.where} {what}")
+
+
+@contextlib.contextmanager
+def _tripwire(group: int) -> Iterator[None]:
+    """On Linux, a pipe whose closing kills the group, as it does if this process is killed.
+
+    The signal that `_die_with_parent` asks for would not reach the server behind npx or uvx.
+    """
+    with contextlib.ExitStack() as stack:
+        if sys.platform == "linux":
+            import fcntl
+
+            # Both ends, since only the one that closes last is signalled.
+            for end in os.pipe():
+                stack.callback(os.close, end)
+                with contextlib.suppress(OSError):
+                    fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+                    fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+                    fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+        yield
 
 
 @functools.cache

@@ -147,6 +147,19 @@ async def test_no_child_outlives_the_bridge(ending):
             await until(lambda: not running(started))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere it only sees its input end")
+async def test_a_server_behind_a_launcher_dies_with_a_killed_bridge(tmp_path):
+    script = tmp_path / "stubborn.py"
+    script.write_text(OLD_SERVER.replace("FAULT", "pass") + "time.sleep(60)")
+    launcher = shlex.join(["sh", "-c", '"$@"; true', "sh", sys.executable, str(script)])
+    with bridging(launcher, "--mode", "legacy") as bridge:
+        async with Client(URLS["ws"].format(bridge.address)):
+            started = children(bridge)
+            assert len(started) == 2
+        bridge.process.kill()
+        await until(lambda: not running(started))
+
+
 @pytest.mark.parametrize("mode", ERAS)
 async def test_a_stdio_host_reaches_a_websocket_server(mode):
     with launched(*MCPWIRE, "serve", PEERS["stateless"], "--port", "{port}") as server:
