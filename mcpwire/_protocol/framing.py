@@ -45,7 +45,8 @@ def decode(data: bytes, max_depth: int = 128) -> Any:
         if error.msg.startswith("depth limit"):
             raise _too_deep(min(max_depth, _ORJSON_DEPTH)) from None
         raise Refusal(400, PARSE_ERROR, f"Parse error: {error}") from None
-    if outline.count(b"{") > max_depth and _deeper_than(value, max_depth):
+    may_be_deep = len(data) > 2 * max_depth and outline.count(b"{") > max_depth
+    if may_be_deep and _deeper_than(value, max_depth):
         raise _too_deep(max_depth)
     try:
         return json.loads(data) if huge else value

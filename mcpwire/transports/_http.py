@@ -147,5 +147,8 @@ def mount_point(scope: Scope, suffix: str = "") -> str:
 
 def route_path(scope: Scope) -> str:
     """Servers and frameworks differ on whether `path` includes `root_path`."""
-    path, root = scope["path"], scope.get("root_path", "").rstrip("/")
-    return str(path[len(root) :] if root and (path + "/").startswith(root + "/") else path)
+    path: str = scope["path"]
+    if root := scope.get("root_path"):
+        root = root.rstrip("/")
+        return path[len(root) :] if (path + "/").startswith(root + "/") else path
+    return path

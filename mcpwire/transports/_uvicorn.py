@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import functools
+import operator
 import signal
 import socket
 from collections.abc import Callable
@@ -29,37 +31,59 @@ class _Gathering:
     frame. Those are a quarter of a quick call's cost.
     """
 
-    __slots__ = ("_chunks", "_loop", "_size", "_transport", "is_closing")
+    __slots__ = ("_chunks", "_size", "_transport", "_turn")
 
-    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, transport: asyncio.Transport, turn: "_Turn") -> None:
         self._transport = transport
-        self._loop = loop
+        self._turn = turn
         self._chunks: list[bytes] = []
         self._size = 0
-        self.is_closing = transport.is_closing
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
 
     def write(self, data: bytes) -> None:
         self._size += len(data)
         if self._size > _GATHER_BYTES:
             # Flow control must see a backlog at once.
-            self._flush()
+            self.flush()
             self._transport.write(data)
             return
         if not self._chunks:
-            self._loop.call_soon(self._flush)
+            self._turn.add(self)
         self._chunks.append(data)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         chunks, self._chunks, self._size = self._chunks, [], 0
-        if chunks and not self.is_closing():
+        if chunks and not self._transport.is_closing():
             self._transport.write(b"".join(chunks))
 
     def close(self) -> None:
-        self._flush()
+        self.flush()
         self._transport.close()
+
+
+# The rest is the real socket's. `__getattr__` would slow down the class's own attributes too.
+for _name in set(dir(asyncio.Transport)) - set(dir(_Gathering)):
+    setattr(_Gathering, _name, property(operator.attrgetter(f"_transport.{_name}")))
+
+
+class _Turn:
+    """The sockets that were written to in this turn of the loop. One callback flushes them all."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._written: list[_Gathering] = []
+
+    def add(self, socket: _Gathering) -> None:
+        if not self._written:
+            self._loop.call_soon(self._flush)
+        self._written.append(socket)
+
+    def _flush(self) -> None:
+        written, self._written = self._written, []
+        for each in written:
+            each.flush()
+
+
+_turn_of = functools.lru_cache(maxsize=1)(_Turn)
 
 
 class Http(HttpToolsProtocol):
@@ -72,7 +96,7 @@ class Http(HttpToolsProtocol):
     idle_sweeps = 0
 
     def connection_made(self, transport: Any) -> None:
-        gathering: Any = _Gathering(transport, self.loop)
+        gathering: Any = _Gathering(transport, _turn_of(self.loop))
         super().connection_made(gathering)
 
     def on_response_complete(self) -> None:
