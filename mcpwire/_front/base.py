@@ -218,10 +218,15 @@ class BaseServer:
     @property
     def lifespan_context(self) -> Any:
         """What the lifespan yielded, for code with no Context, such as a watcher or a web route."""
-        runtime = self._engine.current()
-        if runtime is None or not runtime.ready:
-            raise RuntimeError(f"The server {self.name} is not running on this event loop")
-        return runtime.state
+        ready = [runtime for runtime in self._engine.runtimes if runtime.ready]
+        if len(ready) == 1:
+            return ready[0].state
+        if not ready:
+            raise RuntimeError(f"The server {self.name} is not running")
+        with contextlib.suppress(RuntimeError):
+            if (runtime := self._engine.current()) in ready:
+                return runtime.state
+        raise RuntimeError(f"The server {self.name} runs on several event loops, but not this one")
 
     def asgi(self, path: str = "/mcp") -> "ASGIApp":
         """A whole ASGI app, with Streamable HTTP, WebSocket and SSE under `path`."""

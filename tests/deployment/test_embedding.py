@@ -251,6 +251,7 @@ async def test_the_lifespan_runs_once_inside_the_apps_own():
     async with serving(app) as address:
         assert log == ["app began", "began"]
         assert server.lifespan_context == {"name": "embedded"}
+        assert await asyncio.to_thread(lambda: server.lifespan_context) == {"name": "embedded"}
         for way in WAYS:
             await works(server, way, address, "/again")
         async with Client(server) as client:
