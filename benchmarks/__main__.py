@@ -17,6 +17,7 @@ from benchmarks import launch, page, runner, targets
 from benchmarks.workloads import CELLS, QUICK, QUICK_REPEATS, WORKLOADS, Cell
 from mcpwire._bench import process
 from mcpwire._bench.results import Report, table
+from mcpwire._cli.options import Seconds
 
 PACKAGES = "mcpwire mcp fastmcp uvicorn uvloop httptools websockets granian orjson pydantic"
 SAVED = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -30,7 +31,7 @@ SAVED = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("-t", "--transport", multiple=True, type=click.Choice(list(launch.TRANSPORTS)))
 @click.option("-s", "--server", multiple=True, type=click.Choice(list(launch.SERVERS)))
 @click.option("--repeats", type=click.IntRange(1), help="In place of each workload's own number.")
-@click.option("--seconds", default=0.3, type=click.FloatRange(0.01, 60), show_default=True)
+@click.option("--seconds", default=0.3, type=Seconds(0.01, 60), show_default=True)
 @click.option("--out", default="results", type=click.Path(path_type=Path), show_default=True)
 @click.option("--show", type=SAVED, help="Print saved results; measure nothing.")
 @click.option("--publish", type=SAVED, help="Put saved results into the docs; measure nothing.")

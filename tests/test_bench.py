@@ -88,6 +88,12 @@ def test_failing_calls_give_the_reason_and_no_figures(
     assert reason in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.parametrize("seconds", ["nan", "inf", "0"])
+def test_a_run_must_be_bounded_in_time(server_file: Path, seconds: str) -> None:
+    done = python("-m", "mcpwire", "bench", server_file, "--seconds", seconds)
+    assert done.returncode == 2 and "--seconds" in done.stderr
+
+
 def test_a_server_that_is_not_there_is_reported() -> None:
     done = bench(process.url_of("http", process.free_port()))
     assert done.returncode == 1

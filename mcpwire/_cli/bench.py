@@ -13,7 +13,7 @@ from mcpwire._bench import process, survey
 from mcpwire._bench.link import BenchError
 from mcpwire._bench.results import Report, Result, table
 from mcpwire._cli.arguments import split_pairs, typed
-from mcpwire._cli.options import json_flag
+from mcpwire._cli.options import Seconds, json_flag
 from mcpwire._cli.targets import HELP, Target, resolve, target_options
 
 MAX_SECONDS = 600
@@ -34,7 +34,7 @@ MAX_SECONDS = 600
 @click.option(
     "--seconds",
     default=1.0,
-    type=click.FloatRange(0.01, MAX_SECONDS),
+    type=Seconds(0.01, MAX_SECONDS),
     show_default=True,
     help="Length of a turn.",
 )

@@ -33,7 +33,7 @@ client_options = options.together(
     connection_options,
     click.option(
         "--timeout",
-        type=click.FloatRange(0, min_open=True),
+        type=options.Seconds(0, min_open=True),
         metavar="SECONDS",
         help="Give up on a server that takes this long to connect or to answer.",
     ),
