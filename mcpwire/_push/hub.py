@@ -47,6 +47,7 @@ class Hub:
     def remove_all(self, feed: Feed) -> None:
         for topic in feed.topics:
             self.remove(feed, topic)
+        feed.outbox.feeds.pop(feed, None)
 
     def publish(self, topic: str) -> None:
         """Safe from any thread. A burst of changes to a topic is fanned out once."""

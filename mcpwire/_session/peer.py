@@ -167,6 +167,10 @@ class Peer:
         except framing.EncodeError as error:
             logger.exception("The answer to %s cannot be encoded", call.method)
             self._fail(call, MCPError(INTERNAL_ERROR, f"The result cannot be encoded: {error}"))
+        except asyncio.CancelledError:
+            # A task that ends so keeps the handler's frames, in a cycle through `call.task`.
+            if not call.done:
+                raise
         except (Exception, SystemExit):
             logger.exception("The handler of %s failed", call.method)
         finally:

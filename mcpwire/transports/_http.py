@@ -109,6 +109,8 @@ class Watch:
     def __exit__(self, *_: object) -> None:
         if self._task is not None:
             self._task.cancel()
+            # Its traceback leads back here, and that cycle would keep a whole session in memory.
+            self._task = None
         if self._timer is not None:
             self._timer.cancel()
 

@@ -310,13 +310,36 @@ async def test_a_client_that_hangs_up_mid_body_troubles_nobody(http, address, pa
     await call(http, "echo", text="afterwards")
 
 
-async def test_clients_that_leave_or_are_refused_leave_nothing_behind():
-    def held():
+def held(*, collect=True):
+    if collect:
         gc.collect()
-        kinds = ("Session", "HttpSession", "Call", "Exchange", "StreamLog")
-        objects = (type(each) for each in gc.get_objects())
-        return sum(k.__name__ in kinds and k.__module__.startswith("mcpwire") for k in objects)
+    kinds = ("Session", "HttpSession", "Call", "Exchange", "StreamLog")
+    objects = (type(each) for each in gc.get_objects())
+    return sum(k.__name__ in kinds and k.__module__.startswith("mcpwire") for k in objects)
 
+
+@pytest.mark.parametrize(
+    ("transport", "revision"), [("http", SESSION), ("http", STATELESS), ("websocket", SESSION)]
+)
+async def test_streams_and_cancelled_calls_are_freed_without_the_collector(transport, revision):
+    """An old session's garbage would wait for a full collection, which is rare."""
+    async with serving(subject.build(limits=Limits(session_idle_timeout=1)).asgi()) as address:
+        before = held()
+        gc.disable()
+        try:
+            async with dial(transport, address, revision) as wire, wire.following("item://a"):
+                await wire.result("tools/call", COUNT)
+                id, key = await wire.hold()
+                await wire.cancel(id)
+                await wire.call("wait", name=f"{key} cancelled")
+            async with asyncio.timeout(PATIENCE):
+                while held(collect=False) > before:
+                    await asyncio.sleep(0.05)
+        finally:
+            gc.enable()
+
+
+async def test_clients_that_leave_or_are_refused_leave_nothing_behind():
     app = subject.build(limits=Limits(session_idle_timeout=1)).asgi()
     async with serving(app) as address, dial("http", address) as stayer:
         before = held()
