@@ -200,13 +200,13 @@ class Directory:
         timeout = self._host.limits.session_idle_timeout
         while True:
             await asyncio.sleep(min(timeout / 4, 30))
-            horizon, busy = time.monotonic() - timeout, []
-            for session in list(self.live.values()):
-                if "replay" in vars(session):
-                    session.replay.forget_old()
-                if session.busy:
-                    busy.append(session.id)
-                elif session.used_at < horizon:
-                    self.release(session)
+            self._release_idle(time.monotonic() - timeout)
             with contextlib.suppress(MCPError):
-                await self._backend.touch_all(busy)
+                await self._backend.touch_all([each.id for each in self.live.values() if each.busy])
+
+    def _release_idle(self, horizon: float) -> None:
+        for session in list(self.live.values()):
+            if "replay" in vars(session):
+                session.replay.forget_old()
+            if not session.busy and session.used_at < horizon:
+                self.release(session)
