@@ -48,7 +48,7 @@ def main(
     show: Path | None,
     publish: Path | None,
 ) -> None:
-    """Measure mcpwire beside its peers. With no options, a selection of about two minutes.
+    """Measure mcpwire beside its peers. With no options, a selection of a few minutes.
 
     The exit status is 1 if a measurement failed or, with --targets or --scale, one was missed.
     """
