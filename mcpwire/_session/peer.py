@@ -168,7 +168,7 @@ class Peer:
             logger.exception("The answer to %s cannot be encoded", call.method)
             self._fail(call, MCPError(INTERNAL_ERROR, f"The result cannot be encoded: {error}"))
         except asyncio.CancelledError:
-            # A task that ends so keeps the handler's frames, in a cycle through `call.task`.
+            # A cancelled task would keep the handler's frames, in a cycle through `call.task`.
             if not call.done:
                 raise
         except (Exception, SystemExit):
