@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import signal
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
+from typing import TypeAlias
 
 from mcpwire._protocol.framing import LineSplitter
 from mcpwire._session.connection import Connection
@@ -12,6 +13,8 @@ from mcpwire._session.host import Service
 from mcpwire._session.session import Session
 from mcpwire.transports import _pipes
 from mcpwire.transports._collector import calm_collector
+
+Lines: TypeAlias = AsyncGenerator[list[bytes | None], None]
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:
@@ -46,7 +49,9 @@ async def serve(service: Service, wire: _pipes.Wire) -> None:
             async def write_lines(batch: list[bytes]) -> None:
                 await write(b"\n".join([*batch, b""]))
 
-            lines = _lines(wire, connection.session)
+            lines = _lines(wire, limits.max_message_bytes)
+            if wire.is_batch:
+                lines = _paced(lines, connection.session)
             linger = None if wire.is_batch else limits.stdin_grace
             with _on_sigterm(host.drain):
                 await connection.run(lines, write_lines, linger)
@@ -69,17 +74,19 @@ def _on_sigterm(callback: Callable[[], object]) -> Iterator[None]:
         loop.remove_signal_handler(signal.SIGTERM)
 
 
-async def _lines(wire: _pipes.Wire, session: Session) -> AsyncIterator[list[bytes | None]]:
-    limits = session.limits
-    splitter = LineSplitter(limits.max_message_bytes, excerpts=True)
+async def _lines(wire: _pipes.Wire, limit: int) -> Lines:
+    splitter = LineSplitter(limit, excerpts=True)
     async with contextlib.aclosing(_pipes.chunks(wire)) as chunks:
         async for chunk in chunks:
-            if not wire.is_batch:
-                yield splitter.feed(chunk)
-                continue
-            # Nobody is there to retry a refusal, so a file is read only as fast as it is served.
-            for line in splitter.feed(chunk):
-                await session.wait_below(limits.max_in_flight + session.listens)
+            yield splitter.feed(chunk)
+    yield splitter.feed(b"\n")
+
+
+async def _paced(source: Lines, session: Session) -> Lines:
+    """Nobody is there to retry a refusal, so a file is read only as fast as it is served."""
+    async with contextlib.aclosing(source):
+        async for lines in source:
+            for line in lines:
+                await session.wait_below(session.limits.max_in_flight + session.listens)
                 await session.outbox.room()
                 yield [line]
-    yield splitter.feed(b"\n")

@@ -150,6 +150,19 @@ def test_every_request_in_a_file_is_answered_however_long_it_takes(app, tmp_path
     assert [float(text_of(results[id])) for id in range(len(naps))] == naps
 
 
+def test_a_files_last_line_waits_its_turn_though_it_has_no_line_end(app, tmp_path):
+    calls = [message("tools/call", tool("nap", seconds=0.05), id) for id in (1, 2)]
+    requests = tmp_path / "requests.jsonl"
+    requests.write_bytes(lines(message("initialize", hello(), 0), *calls).rstrip())
+    with (
+        requests.open("rb") as stdin,
+        running(app, {"MCPWIRE_MAX_IN_FLIGHT": "1"}, stdin=stdin, stdout=subprocess.PIPE) as child,
+    ):
+        written, _ = child.communicate(timeout=PATIENCE)
+    replies = [json.loads(line) for line in written.splitlines()]
+    assert [each["id"] for each in replies if "result" in each] == [0, 1, 2]
+
+
 def test_it_serves_a_terminal():
     terminal, device = os.openpty()
     with (
