@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import contextvars
+import copy
 import functools
 import inspect
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, Unpack
@@ -16,19 +17,22 @@ from mcpwire import types
 from mcpwire._front.base import BaseServer, F, ServerOptions
 from mcpwire._front.request_context import RequestContext
 from mcpwire._protocol.codes import bad_params, quoted
-from mcpwire._protocol.framing import Object
+from mcpwire._protocol.framing import Object, from_model
 from mcpwire._protocol.headers import check_mirrors, find_mirrors
-from mcpwire._protocol.revisions import LISTS
-from mcpwire._server.catalog import arguments_of
-from mcpwire._server.context import Context
+from mcpwire._protocol.methods import LISTS
+from mcpwire._push.watchers import Watcher
+from mcpwire._runtime import process
+from mcpwire._server.context import Context, context_of
 from mcpwire._server.functions import BadArguments, as_async, registering
-from mcpwire._server.middleware import Handler
+from mcpwire._server.request import Handler, Request
 from mcpwire._server.results import Output, resource_result, to_block, tool_failure
+from mcpwire._server.router import Handlers, without_hidden_tools
 from mcpwire._server.schemas import compile_schema
 from mcpwire._server.templates import checked_uri
 from mcpwire._server.tools import explain_failure, within
 from mcpwire.errors import MCPError
-from mcpwire.transports import _pipes, _stdio
+from mcpwire.transports import _stdio
+from mcpwire.transports._stdio import pipes
 from mcpwire.types import CallToolResult, ErrorData, GetPromptResult, ReadResourceResult
 
 __all__ = [
@@ -76,7 +80,7 @@ class InitializationOptions:
 @contextlib.asynccontextmanager
 async def stdio_server() -> AsyncIterator[tuple[Any, Any]]:
     """Yields the two ends of stdio, which are good only for `Server.run`."""
-    wire = _pipes.claim()
+    wire = pipes.claim()
     yield wire, wire
 
 
@@ -99,6 +103,27 @@ class _ListedTool:
         return Output(Any, self.listing.get("outputSchema"), None)
 
 
+class _Table(Handlers):
+    on_unsubscribe: Callable[[AnyUrl], Awaitable[Any]] | None = None
+
+    async def complete(self, request: Request) -> Object:
+        return await _in_context(super().complete, request)
+
+    def find_watcher(self, uri: str) -> Watcher | None:
+        hook = self.on_unsubscribe
+        return None if hook is None else functools.partial(_after_the_last_subscriber, hook, uri)
+
+
+async def _after_the_last_subscriber(
+    hook: Callable[[AnyUrl], Awaitable[Any]], uri: str
+) -> AsyncGenerator[None, None]:
+    try:
+        await asyncio.Event().wait()
+        yield
+    finally:
+        await hook(_url(uri))
+
+
 class Server(BaseServer):
     """One handler for each method. It can also be served or mounted like `mcpwire.Server`."""
 
@@ -112,7 +137,8 @@ class Server(BaseServer):
         instructions: str | None = None,
         **options: Unpack[ServerOptions],
     ) -> None:
-        super().__init__(name, version, instructions, **options)
+        self._table = _Table()
+        super().__init__(self._table, name, version, instructions, options)
         self.version = version
         self.instructions = instructions
         self._listed: dict[str, _ListedTool] = {}
@@ -125,7 +151,8 @@ class Server(BaseServer):
     def _decorator(self, method: str, adapt: Callable[[Any], Handler]) -> Callable[[F], F]:
         def register(function: F) -> F:
             with registering(f"{method} handler", function):
-                self._engine.methods[method] = _in_context(adapt(function))
+                handler = functools.partial(_in_context, adapt(function))
+            self._table.methods[method] = functools.partial(without_hidden_tools, handler)
             return function
 
         return register
@@ -136,11 +163,11 @@ class Server(BaseServer):
         def adapt(function: Callable[..., Any]) -> Handler:
             run, takes_request = as_async(function), bool(inspect.signature(function).parameters)
 
-            async def handler(ctx: Context[Any]) -> Object:
-                if type(ctx.params.get("cursor") or "") is not str:
+            async def handler(request: Request) -> Object:
+                if type(request.params.get("cursor") or "") is not str:
                     raise bad_params('"cursor" must be a string')
-                request = asking.model_validate({"params": ctx.params})
-                found = await (run(request) if takes_request else run())
+                asked = asking.model_validate({"params": request.params})
+                found = await (run(asked) if takes_request else run())
                 result = (
                     _plain(found) if isinstance(found, BaseModel) else {key: [*map(_plain, found)]}
                 )
@@ -160,10 +187,10 @@ class Server(BaseServer):
     def _expect_list(self, method: str) -> None:
         """A server that has some of a feature declares it, and must then answer its lists."""
 
-        async def nothing(ctx: Context[Any]) -> Object:
+        async def nothing(request: Request) -> Object:
             return {LISTS[method]: []}
 
-        self._engine.methods.setdefault(method, nothing)
+        self._table.methods.setdefault(method, nothing)
 
     def list_tools(self) -> Callable[[F], F]:
         return self._lister("tools/list", types.ListToolsRequest)
@@ -179,17 +206,14 @@ class Server(BaseServer):
         self._expect_list("resources/list")
         return self._lister("resources/templates/list", types.ListResourcesRequest)
 
-    async def _find_tool(self, name: str, ctx: Context[Any]) -> _ListedTool | None:
-        if name not in self._listed:
-            params, cursor, seen = ctx.params, None, set[str | None]()
-            try:
-                # None is both the first cursor and the last. A handler may also repeat one.
-                while name not in self._listed and cursor not in seen:
-                    seen.add(cursor)
-                    ctx.params = {"cursor": cursor}
-                    cursor = (await self._engine.methods["tools/list"](ctx)).get("nextCursor")
-            finally:
-                ctx.params = params
+    async def _find_tool(self, name: str, request: Request) -> _ListedTool | None:
+        cursor, seen = None, set[str | None]()
+        # None is both the first cursor and the last. A handler may also repeat one.
+        while name not in self._listed and cursor not in seen:
+            seen.add(cursor)
+            listing = copy.copy(request)
+            listing.method, listing.params = "tools/list", {"cursor": cursor}
+            cursor = (await self._table.methods["tools/list"](listing)).get("nextCursor")
         return self._listed.get(name)
 
     def call_tool(self, *, validate_input: bool = True) -> Callable[[F], F]:
@@ -198,15 +222,15 @@ class Server(BaseServer):
         def adapt(function: Callable[..., Any]) -> Handler:
             run = as_async(function)
 
-            async def handler(ctx: Context[Any]) -> Object:
-                name, arguments = _name(ctx), arguments_of(ctx)
-                tool = await self._find_tool(name, ctx)
-                if tool is not None and (headers := ctx._mirrored_headers) is not None:
-                    check_mirrors(headers, tool.mirrors, arguments)
+            async def handler(request: Request) -> Object:
+                name, arguments = _name(request), request.arguments()
+                tool = await self._find_tool(name, request)
+                if tool is not None and request.source.mirrored:
+                    check_mirrors(request.source.headers, tool.mirrors, arguments)
                 try:
                     if tool and validate_input and (problems := tool.check_input(arguments)):
                         raise BadArguments(problems)
-                    work, timeout = run(name, arguments), ctx._host.limits.tool_timeout
+                    work, timeout = run(name, arguments), request.runtime.limits.tool_timeout
                     value = _as_result(await (within(timeout, work) if timeout else work))
                     return (tool.output if tool else Output(Any, None, None)).result(value)
                 except Exception as error:
@@ -224,10 +248,10 @@ class Server(BaseServer):
         def adapt(function: Callable[..., Any]) -> Handler:
             run = as_async(function)
 
-            async def handler(ctx: Context[Any]) -> Object:
-                arguments = None if ctx.params.get("arguments") is None else arguments_of(ctx)
-                found = await run(_name(ctx), arguments)
-                return GetPromptResult.model_validate(found)._wire()
+            async def handler(request: Request) -> Object:
+                arguments = None if request.params.get("arguments") is None else request.arguments()
+                found = await run(_name(request), arguments)
+                return from_model(GetPromptResult.model_validate(found))
 
             return handler
 
@@ -240,8 +264,8 @@ class Server(BaseServer):
         def adapt(function: Callable[..., Any]) -> Handler:
             run = as_async(function)
 
-            async def handler(ctx: Context[Any]) -> Object:
-                uri = checked_uri(ctx.params.get("uri"))
+            async def handler(request: Request) -> Object:
+                uri = checked_uri(request.params.get("uri"))
                 found = await run(_url(uri))
                 if isinstance(found, str | bytes | ReadResourceResult):
                     return resource_result(uri, found, None)
@@ -251,19 +275,16 @@ class Server(BaseServer):
 
         return self._decorator("resources/read", adapt)
 
-    def _offer_completion(self, handler: Handler) -> None:
-        super()._offer_completion(_in_context(handler))
-
     def subscribe_resource(self) -> Callable[[F], F]:
         """The handler hears of each subscription, in either era. The server keeps track itself."""
 
         def register(function: F) -> F:
             run = as_async(function)
 
-            async def gate(uri: str, ctx: Context[Any]) -> None:
-                await _in_context(lambda ctx: run(_url(uri)))(ctx)
+            async def hook(uri: str, request: Request) -> None:
+                await _in_context(lambda _: run(_url(uri)), request)
 
-            self._engine.subscription_gates.append(gate)
+            self._table.subscription_hooks.append(hook)
             return function
 
         return register
@@ -272,29 +293,20 @@ class Server(BaseServer):
         """The handler hears when a URI's last subscriber has left."""
 
         def register(function: F) -> F:
-            run = as_async(function)
-
-            async def wait_for_the_last(uri: str) -> AsyncGenerator[None, None]:
-                try:
-                    await asyncio.Event().wait()
-                    yield
-                finally:
-                    await run(_url(uri))
-
-            self._engine.find_watcher = lambda uri: functools.partial(wait_for_the_last, uri)
+            self._table.on_unsubscribe = as_async(function)
             return function
 
         return register
 
     def set_logging_level(self) -> Callable[[F], F]:
-        remember = self._engine.methods["logging/setLevel"]
+        remember = self._table.methods["logging/setLevel"]
 
         def adapt(function: Callable[..., Any]) -> Handler:
             run = as_async(function)
 
-            async def handler(ctx: Context[Any]) -> Object:
-                result = await remember(ctx)
-                await run(ctx.params["level"])
+            async def handler(request: Request) -> Object:
+                result = await remember(request)
+                await run(request.params["level"])
                 return result
 
             return handler
@@ -309,7 +321,7 @@ class Server(BaseServer):
         experimental = (
             {"experimental": experimental_capabilities} if experimental_capabilities else {}
         )
-        return {**self._engine.introduction()["capabilities"], **experimental}
+        return {**self._definition.introduction()["capabilities"], **experimental}
 
     def create_initialization_options(
         self,
@@ -317,7 +329,7 @@ class Server(BaseServer):
         experimental_capabilities: Object | None = None,
     ) -> InitializationOptions:
         capabilities = self.get_capabilities(notification_options, experimental_capabilities)
-        version = self.version or self._engine.info["version"]
+        version = self.version or self._definition.info["version"]
         return InitializationOptions(self.name, str(version), capabilities, self.instructions)
 
     async def run(
@@ -328,41 +340,37 @@ class Server(BaseServer):
         raise_exceptions: bool = False,
     ) -> None:
         """Serve what `stdio_server()` yielded until the host closes it."""
-        if not isinstance(read_stream, _pipes.Wire):
+        if not isinstance(read_stream, pipes.Wire):
             raise TypeError("run() takes the streams of stdio_server(); or use serve() or mount()")
-        engine = self._engine
+        definition = self._definition
         if (options := initialization_options) is not None:
-            engine.info |= {"name": options.server_name, "version": options.server_version}
-            engine.instructions = options.instructions or engine.instructions
+            definition.info |= {"name": options.server_name, "version": options.server_version}
+            definition.instructions = options.instructions or definition.instructions
             if experimental := _plain(options.capabilities or {}).get("experimental"):
-                engine.extra_capabilities["experimental"] = experimental
-        await _stdio.serve(engine, read_stream)
+                definition.extra_capabilities["experimental"] = experimental
+        with process.leaving_stuck_threads():
+            await _stdio.serve(self._runtimes, read_stream)
 
 
-def _in_context(handler: Handler) -> Handler:
-    async def handle(ctx: Context[Any]) -> Object:
-        token = _current.set(ctx)
-        try:
-            return await handler(ctx)
-        except ValueError as error:
-            # In this style a plain ValueError is how a handler refuses a name or an argument.
-            if type(error) is ValueError:
-                raise bad_params(str(error)) from error
-            raise
-        finally:
-            _current.reset(token)
-
-    return handle
+async def _in_context(handler: Handler, request: Request) -> Object:
+    token = _current.set(context_of(request))
+    try:
+        return await handler(request)
+    except ValueError as error:
+        # In this style a plain ValueError is how a handler refuses a name or an argument.
+        if type(error) is ValueError:
+            raise bad_params(str(error)) from error
+        raise
+    finally:
+        _current.reset(token)
 
 
 def _plain(value: Any) -> Object:
-    if isinstance(value, BaseModel):
-        return value.model_dump(mode="json", exclude_none=True)
-    return dict(value)
+    return from_model(value) if isinstance(value, BaseModel) else dict(value)
 
 
-def _name(ctx: Context[Any]) -> str:
-    if type(name := ctx.params.get("name")) is not str:
+def _name(request: Request) -> str:
+    if type(name := request.params.get("name")) is not str:
         raise bad_params('"name" must be a string')
     return name
 

@@ -102,9 +102,6 @@ class _Model(BaseModel):
         defer_build=True,
     )
 
-    def _wire(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude_none=True)
-
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:

@@ -117,8 +117,8 @@ if __name__ == "__main__":
     if sys.argv[1] == "stdio":
         uvloop.run(stdio())
     elif sys.argv[3] == "tuned-floor":
-        from mcpwire.transports._collector import calm_collector
-        from mcpwire.transports._uvicorn import Http
+        from mcpwire._runtime.process import calm_collector
+        from mcpwire.transports._asgi.tuning import Http
 
         calm_collector()
         servers.serve(app, sys.argv[2], Http)

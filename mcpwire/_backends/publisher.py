@@ -1,5 +1,6 @@
 """Sends change notices to Redis from a thread, so that any code can publish without waiting."""
 
+import asyncio
 import atexit
 import contextlib
 import logging
@@ -12,8 +13,8 @@ from redis import Redis, RedisError
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from mcpwire._backends.names import TIMEOUT, Names
-from mcpwire._protocol import framing
+from mcpwire._backends.bus import Op
+from mcpwire._backends.redis import TIMEOUT, Names, bus_message
 
 logger = logging.getLogger("mcpwire")
 
@@ -29,8 +30,7 @@ class Publisher:
         self._redis = Redis.from_url(
             url, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT, retry=Retry(NoBackoff(), 1)
         )
-        database = self._redis.connection_pool.connection_kwargs.get("db", 0)
-        self._channel = Names(server_name, database).everyone
+        self._channel = Names(server_name, self._redis.connection_pool).everyone
         self._reset()
         atexit.register(self.flush_at_exit)
         if hasattr(os, "register_at_fork"):
@@ -67,6 +67,11 @@ class Publisher:
     def behind(self) -> bool:
         return max(self._sent, self._given_up) < self._published
 
+    async def flush_at_stop(self) -> None:
+        """A process that a signal ends runs no exit hooks."""
+        if self.behind:
+            await asyncio.to_thread(self.flush_at_exit)
+
     def flush_at_exit(self) -> None:
         if not self.behind:
             return
@@ -87,9 +92,9 @@ class Publisher:
                     return
                 topics, everything, goal = self._topics, self._everything, self._published
                 self._topics, self._everything = set(), False
-            message = {"op": "updated", "from": self.origin, "topics": [*topics], "all": everything}
+            payload = {"topics": [*topics], "all": everything}
             try:
-                self._redis.publish(self._channel, framing.encode(message))
+                self._redis.publish(self._channel, bus_message(Op.UPDATED, self.origin, payload))
             except Exception as error:
                 if self._failure is None:
                     logger.warning("Updates will be sent when Redis is back: %s", error)

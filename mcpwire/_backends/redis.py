@@ -1,33 +1,29 @@
-"""Sessions and messages shared between processes through Redis or Valkey."""
+"""A server's place in Redis or Valkey: its names there, its connections and its sessions."""
 
 import asyncio
 import contextlib
-import itertools
 import logging
-import secrets
-from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
+from urllib.parse import quote
 
 from redis import RedisError
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from mcpwire._backends.memory import Backend, NodeGone, Record
-from mcpwire._backends.names import TIMEOUT, Names
+from mcpwire._backends.bus import Op
+from mcpwire._backends.sessions import Changes, Record
 from mcpwire._protocol import framing
-from mcpwire._protocol.codes import Refusal, unavailable
+from mcpwire._protocol.codes import unavailable
 from mcpwire._protocol.framing import Object
-from mcpwire._session.session import Changes
-from mcpwire.errors import MCPError
 
 logger = logging.getLogger("mcpwire")
 
-_HEARTBEAT = 5.0
-_ASK_TIMEOUT, _ASK_CHECK = 5.0, 1.25
-_SECRET_TTL = 7 * 24 * 3600
-_SECRET_REFRESH = 60
+# Of session records and of the messages between processes.
+FORMAT_VERSION = 1
+# Seconds that one exchange with Redis may take.
+TIMEOUT = 2.0
 # A change to a session that has just ended must not leave a partial record behind.
 _UPDATE = """
 if redis.call('exists', KEYS[1]) == 0 then return 0 end
@@ -39,18 +35,29 @@ return redis.call('publish', ARGV[2], ARGV[3])
 """
 
 
-class RedisBackend(Backend):
-    shared = True
+class Names:
+    def __init__(self, server_name: str, pool: Any) -> None:
+        self._keys = f"mcpwire:v{FORMAT_VERSION}:{quote(server_name, safe='')}"
+        # Channels, unlike keys, are common to all of a Redis server's databases.
+        self._channels = f"{self._keys}:db{pool.connection_kwargs.get('db', 0)}"
+        self.secret = f"{self._keys}:secret"
+        self.everyone = f"{self._channels}:all"
 
-    def __init__(
-        self,
-        url: str,
-        server_name: str,
-        ttl: float,
-        spawn: Callable[[Coroutine[Any, Any, None]], "asyncio.Task[None]"],
-    ) -> None:
-        super().__init__(OrderedDict(), ttl)
-        self.secrets = [secrets.token_urlsafe(32)]
+    def session(self, session_id: str) -> str:
+        return f"{self._keys}:session:{session_id}"
+
+    def node(self, node: str) -> str:
+        return f"{self._channels}:node:{node}"
+
+
+def bus_message(op: Op, sender: str, payload: Object) -> bytes:
+    return framing.encode({"op": op, "from": sender, **payload})
+
+
+class Database:
+    """The connections that the bus and the stores share on one event loop."""
+
+    def __init__(self, url: str, server_name: str) -> None:
         pool = BlockingConnectionPool.from_url(
             url,
             max_connections=64,
@@ -60,32 +67,27 @@ class RedisBackend(Backend):
         )
         # An app's own URL may ask for text, and the URL wins over an argument.
         pool.connection_kwargs["decode_responses"] = False
-        self._redis: Any = Redis.from_pool(pool)
-        self._names = Names(server_name, pool.connection_kwargs.get("db", 0))
-        self._ttl_ms = max(1, int(ttl * 1000))
-        self._spawn = spawn
-        self._tried = asyncio.Event()
-        self._down = False
-        self._tickets = itertools.count()
-        self._answers: dict[int, asyncio.Future[Object]] = {}
-        self.listeners["ask"] = self._asked
-        self.listeners["answer"] = self._answered
-
-    async def start(self) -> None:
-        self._spawn(self._stay_subscribed())
-        await self._tried.wait()
-
-    async def stop(self) -> None:
-        await self._redis.aclose()
+        self.client: Any = Redis.from_pool(pool)
+        self.names = Names(server_name, pool)
 
     @contextlib.asynccontextmanager
-    async def _reach(self) -> AsyncIterator[Any]:
+    async def reach(self) -> AsyncIterator[Any]:
         try:
             async with asyncio.timeout(TIMEOUT):
-                yield self._redis
+                yield self.client
         except (RedisError, OSError) as error:
             logger.debug("Redis failed: %r", error)
             raise unavailable("Redis, which holds the sessions, is unavailable") from None
+
+
+class RedisSessions:
+    """Each change is announced on the bus as coming from `node`."""
+
+    def __init__(self, database: Database, node: str, ttl: float) -> None:
+        self._reach = database.reach
+        self._names = database.names
+        self._node = node
+        self._ttl_ms = max(1, int(ttl * 1000))
 
     async def create(self, session_id: str, record: Record) -> None:
         key = self._names.session(session_id)
@@ -112,122 +114,15 @@ class RedisBackend(Backend):
 
     async def update(self, session_id: str, changes: Changes) -> None:
         key, everyone = self._names.session(session_id), self._names.everyone
-        message = self._message("changed", {"session": session_id, "changes": changes})
+        message = bus_message(Op.CHANGED, self._node, {"session": session_id, "changes": changes})
         async with self._reach() as redis:
             await redis.eval(_UPDATE, 1, key, framing.encode(changes), everyone, message)
 
     async def delete(self, session_id: str) -> None:
+        message = bus_message(Op.DELETED, self._node, {"session": session_id})
         async with self._reach() as redis:
             await redis.delete(self._names.session(session_id))
-        await self.broadcast("deleted", {"session": session_id})
+            await redis.publish(self._names.everyone, message)
 
-    def _message(self, name: str, payload: Object) -> bytes:
-        return framing.encode({"op": name, "from": self.node, **payload})
-
-    async def _publish(self, channel: str, name: str, payload: Object) -> int:
-        async with self._reach() as redis:
-            return int(await redis.publish(channel, self._message(name, payload)))
-
-    async def broadcast(self, name: str, payload: Object) -> None:
-        await self._publish(self._names.everyone, name, payload)
-
-    async def ask(self, node: str, name: str, payload: Object) -> Object:
-        ticket, channel = next(self._tickets), self._names.node(node)
-        answer: asyncio.Future[Object] = asyncio.get_running_loop().create_future()
-        self._answers[ticket] = answer
-        question = {"ticket": ticket, "name": name, "payload": payload}
-        try:
-            if self._down:
-                raise unavailable("Redis, which links the server's processes, is unavailable")
-            listeners = await self._publish(channel, "ask", question)
-            async with asyncio.timeout(_ASK_TIMEOUT):
-                while listeners and not (await asyncio.wait([answer], timeout=_ASK_CHECK))[0]:
-                    # The process may have died with the question in hand.
-                    async with self._reach() as redis:
-                        [(_, listeners)] = await redis.pubsub_numsub(channel)
-            if not answer.done():
-                raise NodeGone
-            return answer.result()
-        except TimeoutError:
-            raise unavailable("The process that holds this session did not answer") from None
-        finally:
-            del self._answers[ticket]
-
-    def _asked(self, message: Object) -> None:
-        self._spawn(self._respond(message))
-
-    async def _respond(self, message: Object) -> None:
-        reply: Object = {"ticket": message["ticket"]}
-        try:
-            reply["result"] = await self.responders[message["name"]](message["payload"])
-        except MCPError as error:
-            reply["error"] = [getattr(error, "status", 400), error.code, error.message, error.data]
-        with contextlib.suppress(Refusal):
-            await self._publish(self._names.node(message["from"]), "answer", reply)
-
-    def _answered(self, message: Object) -> None:
-        if (answer := self._answers.get(message["ticket"])) and not answer.done():
-            if "error" in message:
-                answer.set_exception(Refusal(*message["error"]))
-            else:
-                answer.set_result(message["result"])
-
-    async def _stay_subscribed(self) -> None:
-        while True:
-            try:
-                async with self._redis.pubsub() as pubsub:
-                    await self._listen(pubsub)
-            except Exception as error:
-                if not self._down:
-                    why = str(error) or "no answer"
-                    logger.warning("Redis is unavailable; trying again until it is back: %s", why)
-                self._down = True
-                self._tried.set()
-            await asyncio.sleep(0.25)
-
-    async def _listen(self, pubsub: Any) -> None:
-        async with asyncio.timeout(TIMEOUT):
-            await pubsub.subscribe(self._names.everyone, self._names.node(self.node))
-        loop, pinged, secret_due = asyncio.get_running_loop(), False, 0.0
-        while True:
-            message = await pubsub.get_message(timeout=TIMEOUT if pinged else _HEARTBEAT)
-            if message is None:
-                if pinged:
-                    raise TimeoutError("no answer to a ping")
-                await pubsub.ping()
-            elif message["type"] == "message":
-                self._deliver(message["data"])
-            elif message["type"] == "subscribe" and message["data"] == 2:
-                # The library may also resubscribe by itself; each time, something may be lost.
-                await self._redis.connection_pool.disconnect(inuse_connections=False)
-                await self._agree_on_secret()
-                secret_due = loop.time() + _SECRET_REFRESH
-                self._resync()
-            pinged = message is None
-            if 0 < secret_due < loop.time():
-                await self._agree_on_secret()
-                secret_due = loop.time() + _SECRET_REFRESH
-
-    def _resync(self) -> None:
-        if self._down:
-            logger.warning("Redis is back")
-        self._down = False
-        self._tried.set()
-        for callback in self.on_resync:
-            callback()
-
-    def _deliver(self, data: bytes) -> None:
-        try:
-            # A forwarded message has passed the depth limit already, and has an envelope now.
-            message = framing.decode(data, max_depth=1024)
-            if message["from"] != self.node and (listener := self.listeners.get(message["op"])):
-                listener(message)
-        except Exception:
-            logger.exception("Could not act on a message from Redis")
-
-    async def _agree_on_secret(self) -> None:
-        key = self._names.secret
-        async with self._reach() as redis:
-            pipeline = redis.pipeline().set(key, self.secrets[0], nx=True)
-            *_, agreed = await pipeline.expire(key, _SECRET_TTL).get(key).execute()
-        self.secrets = list(dict.fromkeys([agreed.decode(), *self.secrets]))[:3]
+    def release(self, session_id: str) -> None:
+        pass

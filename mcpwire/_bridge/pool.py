@@ -10,15 +10,17 @@ from typing import Any
 
 from mcpwire._bridge.relay import Relay
 from mcpwire._bridge.upstream import Upstream
+from mcpwire._client.endpoint import Endpoint
 from mcpwire._client.link import Link
 from mcpwire._client.remote import Remote
 from mcpwire._protocol import framing
 from mcpwire._protocol.codes import over_limit
 from mcpwire._protocol.framing import Object
-from mcpwire._protocol.revisions import LISTS
+from mcpwire._protocol.methods import LISTS
 from mcpwire._protocol.topics import LIST_TOPICS
-from mcpwire._server.context import Context
-from mcpwire._session.session import Session, Source
+from mcpwire._runtime.session import Session
+from mcpwire._runtime.source import Source
+from mcpwire._server.request import Request
 from mcpwire.errors import MCPError
 
 MAX_PROCESSES, MAX_SOCKETS = 8, 64
@@ -38,8 +40,12 @@ def passable(capabilities: Object, names: tuple[str, ...]) -> Object:
     return kept
 
 
-def capabilities_of(ctx: Context[Any]) -> Object:
-    return passable(ctx.client_capabilities, (*_ASKING, "experimental", "extensions"))
+def capabilities_of(request: Request) -> Object:
+    return passable(request.client_capabilities, (*_ASKING, "experimental", "extensions"))
+
+
+def _peer_of(source: Source) -> Any:
+    return source.scope and source.scope.get("client")
 
 
 def _socket_of(source: Source) -> Hashable:
@@ -47,7 +53,7 @@ def _socket_of(source: Source) -> Hashable:
     if any(name in source.headers for name in _PROXY_HEADERS):
         return None
     # A port is used again, but uvicorn makes one tuple for each connection.
-    peer = source.scope.get("client")
+    peer = _peer_of(source)
     return peer and (peer, id(peer))
 
 
@@ -69,15 +75,15 @@ class Pool:
     link: Link
 
     def __init__(
-        self, new_remote: Callable[[], Remote], limit: int | None, publish: Callable[[str], None]
+        self, endpoint: Endpoint, mode: str, limit: int | None, publish: Callable[[str], None]
     ) -> None:
         self.upstreams: list[Upstream] = []
-        self._new_remote = new_remote
+        self._endpoint = endpoint
         self._limit = limit
         self._publish = publish
         # Each topic that is followed, and how many times.
         self._topics: Counter[str] = Counter()
-        self._mode: str | None = None
+        self._mode = mode
         self._freed = asyncio.Event()
         self._closing: set[asyncio.Task[None]] = set()
         self._chores: set[asyncio.Task[None]] = set()
@@ -108,8 +114,7 @@ class Pool:
         await asyncio.gather(*self._closing, *self._chores, return_exceptions=True)
 
     def _add(self, capabilities: Object) -> Upstream:
-        remote = self._new_remote()
-        remote.mode = self._mode or remote.mode
+        remote = Remote(self._endpoint, self._mode)
         remote.capabilities, remote.listens = capabilities, True
         # A session gets every log, and the bridge applies each client's level.
         remote.session_log_level = "debug"
@@ -164,25 +169,33 @@ class Pool:
                 self._track(self._chores, upstream.followers.pop(topic).aclose())
 
     def _need(self, relay: Relay) -> _Need:
-        ctx = relay.ctx
-        session, source, capabilities = ctx._session, ctx._source, capabilities_of(ctx)
+        request = relay.request
+        session, source, capabilities = (
+            request.channel.session,
+            request.source,
+            capabilities_of(request),
+        )
         # Servers on the official Python SDK log without declaring that they do.
-        wants_logs = ctx._log_level is not None
+        wants_logs = request.log_level is not None
         if self.link.revision.stateless:
             # Its questions come back as results, so only logs can be mistaken.
-            unmistakable = self.link.has_request_streams or not wants_logs or ctx.method in LISTS
+            unmistakable = (
+                self.link.has_request_streams or not wants_logs or request.method in LISTS
+            )
             return _Need("everyone", None if unmistakable else session, {})
-        declared = framing.encode([capabilities, ctx.client_info], sort_keys=True)
-        if source is None or not source.mirrored:
-            in_session = not ctx._revision.stateless
+        declared = framing.encode([capabilities, request.client_info], sort_keys=True)
+        if not source.mirrored:
+            in_session = not request.revision.stateless
             return _Need((session, declared), session, capabilities, session, in_session)
         # A stateless HTTP client has no identity beyond what its request shows.
-        address = (source.scope.get("client") or ("",))[0]
+        address = (_peer_of(source) or ("",))[0]
         if not wants_logs and not any(name in capabilities for name in _ASKING):
-            return _Need((ctx._caller, address, declared), "deaf", capabilities)
-        # A server may log or ask long after a reply, so a listener never follows a stranger.
-        who = ctx._caller or _socket_of(source) or session
-        return _Need((who, address, declared), relay, capabilities, lasting=bool(ctx._caller))
+            return _Need((request.caller.identity, address, declared), "deaf", capabilities)
+        # A server may log or ask long after a reply, so only one client may hear a connection.
+        who = request.caller.identity or _socket_of(source) or session
+        return _Need(
+            (who, address, declared), relay, capabilities, lasting=bool(request.caller.identity)
+        )
 
     @contextlib.asynccontextmanager
     async def lease(self, relay: Relay, prefer: Upstream | None = None) -> AsyncIterator[Upstream]:

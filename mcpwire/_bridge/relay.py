@@ -2,15 +2,16 @@
 
 import asyncio
 import itertools
-from typing import Any
 
 from mcpwire._client.link import LOG, PROGRESS, Ear
 from mcpwire._protocol import framing
 from mcpwire._protocol.adapt import adapt_question
 from mcpwire._protocol.codes import INTERNAL_ERROR
 from mcpwire._protocol.framing import Object
-from mcpwire._protocol.revisions import SEVERITY, SUBJECTS
-from mcpwire._server.context import Context
+from mcpwire._protocol.methods import CUSTOM, METHODS
+from mcpwire._protocol.revisions import SEVERITY
+from mcpwire._server.asking import ask
+from mcpwire._server.request import Request
 from mcpwire.errors import MCPError, ToolError
 
 
@@ -23,38 +24,38 @@ class Relay(Ear):
 
     task: "asyncio.Task[Object]"
 
-    def __init__(self, ctx: Context[Any]) -> None:
-        self.ctx = ctx
-        self.wants_progress = framing.id_of(ctx.meta, "progressToken") is not None
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.may_ask = METHODS.get(request.method, CUSTOM).asks
+        self.wants_progress = framing.id_of(request.meta, "progressToken") is not None
         # By key: each open question, and where its answer goes.
         self.questions: dict[str, tuple[Object, asyncio.Future[Object]]] = {}
         self.stirred = asyncio.Event()
         self._keys = itertools.count(1)
 
     def notified(self, method: str, params: Object) -> None:
-        ctx = self.ctx
+        request = self.request
         if method == PROGRESS:
-            if (token := framing.id_of(ctx.meta, "progressToken")) is None:
+            if (token := framing.id_of(request.meta, "progressToken")) is None:
                 return
             params = params | {"progressToken": token}
-        elif method == LOG and not is_wanted(params, ctx._log_level):
+        elif method == LOG and not is_wanted(params, request.log_level):
             return
-        outbox = ctx._outbox
         # The server is shared, so one slow client loses these and does not hold up the rest.
-        if outbox.streams and not (outbox.full or ctx._call.done):
-            outbox.send(framing.notification(method, params))
+        if not request.channel.outbox.full:
+            request.channel.send(method, params)
 
     async def asked(self, method: str, params: Object) -> Object:
-        ctx = self.ctx
-        if not ctx._revision.stateless:
+        request = self.request
+        if not request.revision.stateless:
             try:
-                return await ctx._ask(method, params, None)
+                return await ask(request, method, params, None)
             except ToolError as error:
                 cause = error.__cause__
                 raise cause if isinstance(cause, MCPError) else _failure(str(error)) from None
-        if ctx.method not in SUBJECTS:
-            raise _failure(f"A stateless client cannot be asked anything during {ctx.method}")
-        params = adapt_question(method, params, ctx._revision, ctx.client_capabilities)
+        if not self.may_ask:
+            raise _failure(f"A stateless client cannot be asked anything during {request.method}")
+        params = adapt_question(method, params, request.revision, request.client_capabilities)
         params = {k: v for k, v in params.items() if k not in ("elicitationId", "_meta")}
         key = f"q{next(self._keys)}"
         answer: asyncio.Future[Object] = asyncio.get_running_loop().create_future()

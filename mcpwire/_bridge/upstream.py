@@ -12,9 +12,8 @@ from mcpwire._client.remote import Remote
 from mcpwire._protocol import framing
 from mcpwire._protocol.adapt import adapt_question
 from mcpwire._protocol.framing import Object
-from mcpwire._protocol.revisions import SUBJECTS
 from mcpwire._protocol.topics import UPDATED
-from mcpwire._session.session import Session
+from mcpwire._runtime.session import Session
 from mcpwire.errors import MCPError
 
 
@@ -50,7 +49,7 @@ class Upstream(Ear):
             return
         relays = self._speakers() if method == LOG else list(self.calls)
         session = self.session
-        if relays and len({relay.ctx._session for relay in relays}) == 1:
+        if relays and len({relay.request.channel.session for relay in relays}) == 1:
             relays[-1].notified(method, params)
         elif session is not None and not session.outbox.full:
             wanted = method != LOG or is_wanted(params, session.log_level or "debug")
@@ -59,7 +58,7 @@ class Upstream(Ear):
 
     async def asked(self, method: str, params: Object) -> Object:
         session = self.session
-        speakers = [relay for relay in self._speakers() if relay.ctx.method in SUBJECTS]
+        speakers = [relay for relay in self._speakers() if relay.may_ask]
         # A call's end withdraws its questions, so in a session it gets only those surely its own.
         if speakers and (session is None or len(speakers) == 1):
             return await speakers[-1].asked(method, params)
@@ -67,7 +66,11 @@ class Upstream(Ear):
             return await super().asked(method, params)
         offered = session.client.get("capabilities", {})
         params = adapt_question(method, params, session.revision, offered)
-        outboxes = (relay.ctx._outbox for relay in speakers if not relay.ctx._call.done)
+        outboxes = (
+            relay.request.channel.outbox
+            for relay in speakers
+            if not relay.request.channel.call.done
+        )
         outbox = next((each for each in outboxes if each.streams), session.outbox)
         async with asyncio.timeout(session.limits.ask_timeout):
             return await session.request(method, params, outbox)

@@ -8,8 +8,9 @@ from click.core import ParameterSource
 
 from mcpwire._bridge.bridge import Bridge
 from mcpwire._cli import options, targets
-from mcpwire._cli.talking import connection_options, connector, run_to_end
-from mcpwire.transports import _pipes, _stdio
+from mcpwire._cli.talking import connection_options, run_to_end
+from mcpwire.transports import _stdio
+from mcpwire.transports._stdio.pipes import claim
 
 _NEED_A_PORT = ("host", "path", "allowed_hosts", "allowed_origins")
 
@@ -50,19 +51,19 @@ def bridge(
         for name in _NEED_A_PORT:
             if click.get_current_context().get_parameter_source(name) != ParameterSource.DEFAULT:
                 raise click.ClickException(f"--{name.replace('_', '-')} needs --port")
-    connect = connector(target, config, headers, mode)
+    endpoint = targets.resolve(target, config, headers)
     try:
-        server = Bridge(connect, max_connections)
+        server = Bridge(endpoint, mode, max_connections)
     except ValueError as error:
         # A bad MCPWIRE_* variable.
         raise click.ClickException(str(error)) from None
     if on_stdio:
-        _pipes.claim()
+        claim()
     run_to_end(server.check())
     if on_stdio:
-        server._engine.settings.narrow_tools(flags["allowed_tools"], flags["disallowed_tools"])
-        _stdio.run(server._engine)
+        server.runtimes.settings.narrow_tools(flags["allowed_tools"], flags["disallowed_tools"])
+        _stdio.run(server.runtimes)
     else:
         from mcpwire._cli.hosting import Hosting
 
-        Hosting(**flags).serve(server._engine)
+        Hosting(**flags).serve(server.runtimes)

@@ -5,13 +5,14 @@ import os
 import re
 import shlex
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import click
 
 from mcpwire._cli.document import Document, Keys
+from mcpwire._client.endpoint import Endpoint
 
 PROJECT_FILES = {
     "claude-code": Path(".mcp.json"),
@@ -35,13 +36,9 @@ _VARIABLE = re.compile(r"\$\{(?:(\w+):(?!-))?([A-Za-z_][\w.-]*|/)(?::-([^}]*))?\
 
 
 @dataclass(frozen=True)
-class Target:
+class Target(Endpoint):
     address: str | list[str]
-    """A URL, or a command."""
-    headers: dict[str, str] = field(default_factory=dict)
-    env: dict[str, str] = field(default_factory=dict)
     cwd: Path | None = None
-    transport: Literal["http", "sse"] | None = None
     file: str | None = None
     """FILE.py[:NAME], if the command runs that."""
 

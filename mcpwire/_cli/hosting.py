@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import click
 
 from mcpwire._cli.options import Names
-from mcpwire._session.host import Service
+from mcpwire._runtime.runtime import Runtimes
 from mcpwire._session.settings import Limits, Settings
-from mcpwire.transports import _serve
+from mcpwire.transports._asgi import serve
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,7 @@ class Hosting:
 
     def listen(self, limits: Limits) -> socket.socket:
         try:
-            return _serve.listen(self.host.strip("[]"), self.port, limits)
+            return serve.listen(self.host.strip("[]"), self.port, limits)
         except (OSError, TypeError) as error:
             code = getattr(error, "errno", None) or 0
             reason = os.strerror(code) if code > 0 else "it is not an address of this machine"
@@ -54,16 +54,14 @@ class Hosting:
             where = f"{self.host} port {self.port}"
             raise click.ClickException(f"Cannot listen on {where}: {reason}{hint}") from None
 
-    def serve(self, service: Service) -> None:
+    def serve(self, runtimes: Runtimes) -> None:
         """In this process, until it is told to stop."""
-        self.apply(service.settings)
+        self.apply(runtimes.settings)
         # The port is open a moment before uvicorn takes these over.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: sys.exit(0))
-        with self.listen(service.settings.limits) as listener:
-            _serve.run(
-                service, listener, self.path, lambda: _serve.announce(service, listener, self.path)
-            )
+        with self.listen(runtimes.settings.limits) as listener:
+            serve.run(runtimes, listener, self.path)
 
 
 def _check_redis(url: str) -> None:

@@ -16,6 +16,7 @@ import click
 
 if TYPE_CHECKING:
     from mcpwire._front.base import BaseServer
+    from mcpwire._runtime.runtime import Runtimes
 
 _FILE = re.compile(r"(.+\.py)(?::([\w.]+))?", re.IGNORECASE)
 _MODULE = re.compile(r"(\w+(?:\.\w+)*)(?::([\w.]+))?")
@@ -51,7 +52,7 @@ class Source:
             folder = folder.parent
         return folder
 
-    def load(self) -> "BaseServer":
+    def load(self) -> "Runtimes":
         # The code may read its own command line, and ours would confuse it.
         sys.argv = [str(self.where)]
         sys.path.insert(0, str(self.root))
@@ -66,7 +67,7 @@ class Source:
                 raise click.ClickException(f"There is no module {self.where}") from None
             _print_users_traceback(error)
             raise SystemExit(1) from None
-        return self._find_server(module)
+        return self._find_server(module)._runtimes  # noqa: SLF001
 
     def _find_server(self, module: ModuleType) -> "BaseServer":
         from mcpwire._front.base import BaseServer

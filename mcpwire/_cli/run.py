@@ -4,7 +4,8 @@ import click
 
 from mcpwire._cli import options
 from mcpwire._cli.loading import Source
-from mcpwire.transports import _pipes, _stdio
+from mcpwire.transports import _stdio
+from mcpwire.transports._stdio.pipes import claim
 
 
 @click.command()
@@ -17,7 +18,7 @@ def run(source: str, allowed_tools: options.Names, disallowed_tools: options.Nam
     goes to stderr.
     """
     # Before the import, which may print.
-    _pipes.claim()
-    engine = Source.parse(source).load()._engine
-    engine.settings.narrow_tools(allowed_tools, disallowed_tools)
-    _stdio.run(engine)
+    claim()
+    runtimes = Source.parse(source).load()
+    runtimes.settings.narrow_tools(allowed_tools, disallowed_tools)
+    _stdio.run(runtimes)

@@ -41,4 +41,4 @@ def serve(source: str, reload: bool, **flags: Any) -> None:
     if reload or hosting.workers > 1:
         Supervisor(Source.parse(source), hosting, reload).run()
     else:
-        hosting.serve(Source.parse(source).load()._engine)
+        hosting.serve(Source.parse(source).load())

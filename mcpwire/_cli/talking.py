@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import io
 import signal
 import sys
@@ -41,21 +40,6 @@ client_options = options.together(
 )
 
 
-def connector(
-    target: str, config: Path | None, headers: tuple[str, ...], mode: str
-) -> Callable[..., Client]:
-    found = targets.resolve(target, config, headers)
-    return functools.partial(
-        Client,
-        found.address,
-        headers=found.headers,
-        env=found.env,
-        cwd=found.cwd,
-        transport=found.transport,
-        mode=mode,
-    )
-
-
 def talk(
     work: Callable[[Client], Coroutine[Any, Any, None]],
     *,
@@ -66,13 +50,22 @@ def talk(
     timeout: float | None,
     **callbacks: Any,
 ) -> None:
-    connect = connector(target, config, headers, mode)
+    found = targets.resolve(target, config, headers)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    client = Client(
+        found.address,
+        mode=mode,
+        transport=found.transport,
+        headers=found.headers,
+        env=found.env,
+        cwd=found.cwd,
+        read_timeout_seconds=timeout,
+        **callbacks,
+    )
 
     async def converse() -> None:
         async with contextlib.AsyncExitStack() as stack:
-            client = connect(read_timeout_seconds=timeout, **callbacks)
             try:
                 await asyncio.wait_for(stack.enter_async_context(client), timeout)
             except TimeoutError as error:

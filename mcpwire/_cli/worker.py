@@ -7,7 +7,6 @@ listening socket, and says when it has started. One is then asked to print the U
 import contextlib
 import dataclasses
 import multiprocessing
-import os
 import signal
 import socket
 import sys
@@ -20,8 +19,9 @@ import click
 
 from mcpwire._cli.hosting import Hosting
 from mcpwire._cli.loading import Source
+from mcpwire._runtime.process import exit_after
 from mcpwire._session.settings import Limits
-from mcpwire.transports import _serve
+from mcpwire.transports._asgi import serve
 
 # The exit status of a worker whose flags do not suit the server, which no reload would mend.
 BAD_FLAGS = 78
@@ -68,7 +68,7 @@ class Worker:
 
 
 def _main(source: Source, hosting: Hosting, reload: bool, channel: Connection) -> None:
-    threading.Thread(target=_exit_with_parent, name="mcpwire-parent-watch", daemon=True).start()
+    exit_after(_wait_for_parent, _ORPHAN_SECONDS)
     try:
         _work(source, hosting, reload, channel)
     except click.ClickException as error:
@@ -81,8 +81,8 @@ def _main(source: Source, hosting: Hosting, reload: bool, channel: Connection) -
 def _work(source: Source, hosting: Hosting, reload: bool, channel: Connection) -> None:
     # Cached bytecode would hide an edit of the same length within the same second.
     sys.dont_write_bytecode |= reload
-    engine = source.load()._engine
-    settings = engine.settings
+    runtimes = source.load()
+    settings = runtimes.settings
     try:
         hosting.apply(settings)
     except click.ClickException as error:
@@ -97,15 +97,17 @@ def _work(source: Source, hosting: Hosting, reload: bool, channel: Connection) -
         with contextlib.suppress(EOFError, OSError):
             channel.send("started")
             while channel.recv():
-                _serve.announce(engine, listener, hosting.path)
+                serve.announce(runtimes, listener, hosting.path)
         signal.raise_signal(signal.SIGTERM)
 
     with listener:
-        _serve.run(engine, listener, hosting.path, threading.Thread(target=obey, daemon=True).start)
+        serve.run(
+            runtimes, listener, hosting.path, threading.Thread(target=obey, daemon=True).start
+        )
 
 
-def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        time.sleep(_ORPHAN_SECONDS)
-        os._exit(1)
+def _wait_for_parent() -> int | None:
+    if (parent := multiprocessing.parent_process()) is None:
+        return None
+    parent.join()
+    return 1

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from mcpwire import types
 from mcpwire._client.callbacks import Callback, Callbacks, ProgressEar
-from mcpwire._client.dial import dials
+from mcpwire._client.endpoint import Endpoint, client_limits
 from mcpwire._client.follow import Follower
 from mcpwire._client.link import Link
 from mcpwire._client.opening import MODES
@@ -20,11 +20,10 @@ from mcpwire._client.remote import Remote
 from mcpwire._client.rounds import until_complete
 from mcpwire._protocol.adapt import ELICIT, LIST_ROOTS, SAMPLE
 from mcpwire._protocol.codes import INTERNAL_ERROR
-from mcpwire._protocol.framing import Object
+from mcpwire._protocol.framing import Object, from_model
 from mcpwire._protocol.revisions import SERVER_INFO_KEY
 from mcpwire._protocol.topics import LIST_TOPICS, is_uri
-from mcpwire._session.settings import MIB, Limits
-from mcpwire._version import __version__
+from mcpwire._session.settings import MIB
 from mcpwire.errors import ConnectionClosedError, MCPError
 
 if TYPE_CHECKING:
@@ -59,7 +58,6 @@ class Client:
     ) -> None:
         if mode not in MODES:
             raise ValueError(f"mode must be one of {', '.join(MODES)}, not {mode!r}")
-        limits = Limits(max_message_bytes=max_message_bytes, max_depth=512)
         answerers = {
             ELICIT: elicitation_callback,
             SAMPLE: sampling_callback,
@@ -68,9 +66,11 @@ class Client:
         self._callbacks = Callbacks(self, answerers, logging_callback, message_handler)
         self._timeout = read_timeout_seconds
         self._max_rounds = input_required_max_rounds
-        info = client_info._wire() if client_info else {"name": "mcpwire", "version": __version__}
-        ways = dials(server, transport, headers or {}, env or {}, cwd, limits)
-        self._new_remote = functools.partial(Remote, ways, mode, info)
+        address: Any = getattr(server, "_runtimes", server)
+        limits = client_limits(max_message_bytes)
+        endpoint = Endpoint(address, transport, headers or {}, env or {}, cwd, limits)
+        info = from_model(client_info) if client_info else None
+        self._new_remote = functools.partial(Remote, endpoint, mode, info)
         self._log_level = log_level or ("debug" if logging_callback else None)
         self._listens = any((*answerers.values(), logging_callback, message_handler))
         implied: Object = {
@@ -215,7 +215,7 @@ class Client:
     ) -> types.CompleteResult:
         """`argument` is `{"name": ..., "value": ...}`, with what has been typed so far."""
         context = {"arguments": dict(context_arguments)} if context_arguments else None
-        params = _present({"ref": ref._wire(), "argument": dict(argument), "context": context})
+        params = _present({"ref": from_model(ref), "argument": dict(argument), "context": context})
         return _read(types.CompleteResult, await self.request("completion/complete", params))
 
     @contextlib.asynccontextmanager

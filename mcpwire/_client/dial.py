@@ -1,33 +1,26 @@
 """From what a user names to the transports that may reach it, the likeliest first."""
 
 import functools
-import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 from urllib.parse import urlsplit
 
+from mcpwire._client.endpoint import Endpoint
 from mcpwire._client.link import Link
-from mcpwire._session.settings import Limits
 
 Dial: TypeAlias = Callable[[], Link]
 
 
-def dials(
-    target: object,
-    transport: Literal["http", "sse"] | None,
-    headers: Mapping[str, str],
-    env: Mapping[str, str],
-    cwd: str | os.PathLike[str] | None,
-    limits: Limits,
-) -> list[Dial]:
-    if engine := getattr(target, "_engine", None):
+def dials(endpoint: Endpoint) -> list[Dial]:
+    target: Any = endpoint.address
+    if hasattr(target, "running"):
         from mcpwire._client.memory import MemoryLink
 
-        return [functools.partial(MemoryLink, engine, limits)]
+        return [functools.partial(MemoryLink, target, endpoint.limits)]
     if isinstance(target, Sequence) and target and not isinstance(target, str | bytes):
         from mcpwire._client.stdio import StdioLink
 
-        return [functools.partial(StdioLink, [str(part) for part in target], env, cwd, limits)]
+        return [functools.partial(StdioLink, [str(part) for part in target], endpoint)]
     url = urlsplit(target if isinstance(target, str) else "")
     if url.scheme not in ("http", "https", "ws", "wss") or not url.hostname:
         raise ValueError(
@@ -36,15 +29,15 @@ def dials(
     if url.scheme in ("ws", "wss"):
         from mcpwire._client.websocket import WebSocketLink
 
-        return [functools.partial(WebSocketLink, url.geturl(), headers, limits)]
+        return [functools.partial(WebSocketLink, url.geturl(), endpoint)]
     from mcpwire._client.sse import SseLink
     from mcpwire._client.streamable import StreamableLink
 
     choices: dict[str, Dial] = {
-        "http": functools.partial(StreamableLink, url.geturl(), headers, limits),
-        "sse": functools.partial(SseLink, url.geturl(), headers, limits),
+        "http": functools.partial(StreamableLink, url.geturl(), endpoint),
+        "sse": functools.partial(SseLink, url.geturl(), endpoint),
     }
-    if transport is None:
+    if (transport := endpoint.transport) is None:
         order = ("sse", "http") if url.path.rstrip("/").endswith("/sse") else ("http", "sse")
         return [choices[name] for name in order]
     if transport not in choices:

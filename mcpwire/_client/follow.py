@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from mcpwire._client.backoff import Backoff
 from mcpwire._client.link import Ear, Link
@@ -13,15 +13,19 @@ from mcpwire._protocol.framing import Object
 from mcpwire._protocol.topics import ACKNOWLEDGED, LIST_TOPICS, UPDATED, is_uri
 from mcpwire.errors import ConnectionClosedError, MCPError
 
-if TYPE_CHECKING:
-    from mcpwire._client.remote import Remote
-
 logger = logging.getLogger("mcpwire")
 
 _PASSING = (codes.UNAVAILABLE, codes.LIMIT_EXCEEDED, codes.INTERNAL_ERROR)
 _FILTERS = {topic: f"{kind}ListChanged" for kind, topic in LIST_TOPICS.items()}
 # After a gap the server may announce the change itself, and once is enough.
 _GAP_SECONDS = 0.1
+
+
+class _Remote(Protocol):
+    current: Link | None
+
+    async def link(self) -> Link: ...
+    def stamped(self, link: Link, params: Object) -> Object: ...
 
 
 class Followers:
@@ -50,7 +54,7 @@ class Followers:
 
 
 class Follower(Ear):
-    def __init__(self, remote: "Remote", followers: Followers, topic: str) -> None:
+    def __init__(self, remote: _Remote, followers: Followers, topic: str) -> None:
         self.topic = topic
         self.on_change: Callable[[str], object] = lambda topic: None
         self.on_end: Callable[[], object] = lambda: None
@@ -95,14 +99,8 @@ class Follower(Ear):
 
     async def aclose(self) -> None:
         await asyncio.wait([self.end(ConnectionClosedError("The subscription is closed"))])
-        link = self._remote.current
-        in_session = link is not None and not link.revision.stateless
-        if (
-            link
-            and in_session
-            and is_uri(self.topic)
-            and self.topic not in self._followers.by_topic
-        ):
+        link, was_last = self._remote.current, self.topic not in self._followers.by_topic
+        if link and not link.revision.stateless and was_last and is_uri(self.topic):
             with contextlib.suppress(MCPError, OSError):
                 async with asyncio.timeout(2):
                     await link.call("resources/unsubscribe", {"uri": self.topic})

@@ -1,9 +1,10 @@
 """The HTTP client under the Streamable HTTP and SSE links."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 
 import httpx2
 
+from mcpwire._client.endpoint import Endpoint
 from mcpwire._client.urls import is_local, shown
 from mcpwire._protocol.codes import too_large
 from mcpwire._session.settings import Limits
@@ -12,7 +13,7 @@ from mcpwire.errors import ConnectionClosedError
 JSON, EVENTS = "application/json", "text/event-stream"
 
 
-def http_client(url: str, headers: Mapping[str, str]) -> httpx2.AsyncClient:
+def http_client(url: str, endpoint: Endpoint) -> httpx2.AsyncClient:
     home = httpx2.URL(url)
 
     async def stay_home(request: httpx2.Request) -> None:
@@ -23,7 +24,7 @@ def http_client(url: str, headers: Mapping[str, str]) -> httpx2.AsyncClient:
             )
 
     return httpx2.AsyncClient(
-        headers=dict(headers),
+        headers=dict(endpoint.headers),
         timeout=httpx2.Timeout(None, connect=10),
         limits=httpx2.Limits(max_connections=None, max_keepalive_connections=64),
         follow_redirects=True,

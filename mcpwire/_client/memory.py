@@ -4,16 +4,17 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from mcpwire._client.link import Link
-from mcpwire._session.connection import Connection
-from mcpwire._session.host import Service
+from mcpwire._runtime.connection import Connection
+from mcpwire._runtime.runtime import Runtimes
+from mcpwire._runtime.source import Trusted
 from mcpwire._session.outbox import Pump
 from mcpwire._session.settings import Limits
 
 
 class MemoryLink(Link):
-    def __init__(self, service: Service, limits: Limits) -> None:
-        super().__init__(service.name, limits)
-        self._service = service
+    def __init__(self, runtimes: Runtimes, limits: Limits) -> None:
+        super().__init__(runtimes.name, limits)
+        self._runtimes = runtimes
 
     async def live(self) -> None:
         sent: asyncio.Queue[list[bytes] | None] = asyncio.Queue()
@@ -30,8 +31,8 @@ class MemoryLink(Link):
             await Pump(self.outbox, None).run(sent.put)
             sent.put_nowait(None)
 
-        async with self._service.running() as host, asyncio.TaskGroup() as tasks:
+        async with self._runtimes.running() as runtime, asyncio.TaskGroup() as tasks:
             self.opened()
             tasks.create_task(send_all())
-            await Connection(host, patient=True).run(incoming(), deliver)
+            await Connection(runtime, Trusted(), patient=True).run(incoming(), deliver)
             self.close(self.reason)

@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Sequence
 from typing import Any
 
-from mcpwire._client.dial import Dial
+from mcpwire._client.dial import Dial, dials
+from mcpwire._client.endpoint import Endpoint
 from mcpwire._client.follow import Follower, Followers
 from mcpwire._client.link import Ear, Link, NotDelivered
 from mcpwire._client.opening import envelope, introduce
@@ -14,7 +14,9 @@ from mcpwire._client.urls import HttpStatus
 from mcpwire._protocol.codes import FORBIDDEN, HEADER_MISMATCH, INTERNAL_ERROR, UNAVAILABLE, quoted
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.headers import find_mirrors
-from mcpwire._protocol.revisions import LISTS, LOG_LEVEL_KEY
+from mcpwire._protocol.methods import LISTS
+from mcpwire._protocol.revisions import LOG_LEVEL_KEY
+from mcpwire._version import __version__
 from mcpwire.errors import ConnectionClosedError, MCPError
 
 logger = logging.getLogger("mcpwire")
@@ -23,7 +25,7 @@ _CONNECT_SECONDS = 60
 
 
 class Remote(Ear):
-    def __init__(self, dials: Sequence[Dial], mode: str, info: Object) -> None:
+    def __init__(self, endpoint: Endpoint, mode: str, info: Object | None = None) -> None:
         self.capabilities: Object = {}
         # What a session is told once, and what each stateless request says.
         self.session_log_level: str | None = None
@@ -34,9 +36,9 @@ class Remote(Ear):
         self.listens = False
         self.current: Link | None = None
         self.closed = False
-        self._dials = list(dials)
+        self._dials = dials(endpoint)
         self.mode = mode
-        self._info = info
+        self._info = info or {"name": "mcpwire", "version": __version__}
         self._followers = Followers()
         self._links: set[Link] = set()
         self._connecting: asyncio.Task[Link] | None = None

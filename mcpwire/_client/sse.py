@@ -1,17 +1,18 @@
 """A server on the HTTP+SSE transport of 2024-11-05."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+import functools
+from collections.abc import AsyncIterator
 from urllib.parse import urljoin
 
 import httpx2
 
+from mcpwire._client.endpoint import Endpoint
 from mcpwire._client.http import EVENTS, JSON, http_client, is_stream, read_body, read_events
 from mcpwire._client.link import Link, explain
 from mcpwire._client.urls import HttpStatus, refusal, shown
 from mcpwire._protocol import framing
 from mcpwire._session.outbox import Pump
-from mcpwire._session.settings import Limits
 
 _ENDPOINT_SECONDS = 10
 
@@ -19,14 +20,14 @@ _ENDPOINT_SECONDS = 10
 class SseLink(Link):
     may_be_stateless = False
 
-    def __init__(self, url: str, headers: Mapping[str, str], limits: Limits) -> None:
-        super().__init__(shown(url), limits)
+    def __init__(self, url: str, endpoint: Endpoint) -> None:
+        super().__init__(shown(url), endpoint.limits)
         self._url = url
-        self._headers = headers
+        self._new_client = functools.partial(http_client, url, endpoint)
 
     async def live(self) -> None:
         async with (
-            http_client(self._url, self._headers) as http,
+            self._new_client() as http,
             http.stream("GET", self._url, headers={"Accept": EVENTS}) as response,
         ):
             if not is_stream(response):

@@ -8,14 +8,14 @@ import shlex
 import shutil
 import signal
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from mcpwire._client.endpoint import Endpoint
 from mcpwire._client.link import Link
 from mcpwire._protocol.codes import too_large
 from mcpwire._protocol.framing import LineSplitter
 from mcpwire._session.outbox import Pump
-from mcpwire._session.settings import Limits
 
 # Seconds that a child gets to exit after its input closes, and again after SIGTERM.
 _EXIT_SECONDS = 2
@@ -24,21 +24,15 @@ _EXIT_SECONDS = 2
 class StdioLink(Link, asyncio.SubprocessProtocol):
     is_process = True
 
-    def __init__(
-        self,
-        command: Sequence[str],
-        env: Mapping[str, str],
-        cwd: str | os.PathLike[str] | None,
-        limits: Limits,
-    ) -> None:
-        super().__init__(shlex.join(command), limits)
+    def __init__(self, command: Sequence[str], endpoint: Endpoint) -> None:
+        super().__init__(shlex.join(command), endpoint.limits)
         self._command = command
         # If our own runner dies the user's code is broken, and would only say so twice.
         self.may_die_of_probe = list(command[1:4]) != ["-m", "mcpwire", "run"]
         # The token that guards this process is not the child's to know.
-        self._env = {k: v for k, v in os.environ.items() if k != "MCPWIRE_TOKEN"} | dict(env)
-        self._cwd = cwd
-        self._splitter = LineSplitter(limits.max_message_bytes)
+        self._env = {k: v for k, v in os.environ.items() if k != "MCPWIRE_TOKEN"} | {**endpoint.env}
+        self._cwd = endpoint.cwd
+        self._splitter = LineSplitter(self.limits.max_message_bytes)
         self._exited = asyncio.Event()
 
     async def live(self) -> None:

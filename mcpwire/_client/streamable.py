@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
 import httpx2
 
 from mcpwire._client.backoff import Backoff
+from mcpwire._client.endpoint import Endpoint
 from mcpwire._client.http import EVENTS, JSON, http_client, is_stream, read_body, read_events
 from mcpwire._client.link import Ear, Link, NotDelivered, explain
 from mcpwire._client.urls import refusal, shown
@@ -17,7 +18,6 @@ from mcpwire._protocol import framing, headers
 from mcpwire._protocol.framing import Object, RequestId
 from mcpwire._protocol.revisions import VERSION_KEY
 from mcpwire._session.outbox import Pump
-from mcpwire._session.settings import Limits
 from mcpwire.errors import ConnectionClosedError, MCPError
 
 logger = logging.getLogger("mcpwire")
@@ -38,10 +38,10 @@ class _Cursor:
 class StreamableLink(Link):
     has_request_streams = True
 
-    def __init__(self, url: str, given: Mapping[str, str], limits: Limits) -> None:
-        super().__init__(shown(url), limits)
+    def __init__(self, url: str, endpoint: Endpoint) -> None:
+        super().__init__(shown(url), endpoint.limits)
         self._url = url
-        self._http = http_client(url, given)
+        self._http = http_client(url, endpoint)
         self._session_id: str | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._posts: dict[RequestId, asyncio.Task[None]] = {}

@@ -1,31 +1,30 @@
 """A server on WebSocket."""
 
 import asyncio
-from collections.abc import Mapping
 from typing import Any
 
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.typing import Subprotocol
 
+from mcpwire._client.endpoint import Endpoint
 from mcpwire._client.link import Link
 from mcpwire._client.urls import is_local, refusal, shown
 from mcpwire._session.outbox import Pump
-from mcpwire._session.settings import Limits
 
 
 class WebSocketLink(Link):
-    def __init__(self, url: str, headers: Mapping[str, str], limits: Limits) -> None:
-        super().__init__(shown(url), limits)
+    def __init__(self, url: str, endpoint: Endpoint) -> None:
+        super().__init__(shown(url), endpoint.limits)
         self._url = url
-        self._headers = headers
+        self._endpoint = endpoint
 
     async def live(self) -> None:
         try:
             socket = await connect(
                 self._url,
                 subprotocols=[Subprotocol("mcp")],
-                additional_headers=dict(self._headers),
+                additional_headers=dict(self._endpoint.headers),
                 max_size=self.limits.max_message_bytes,
                 compression=None,
                 proxy=None if is_local(self._url) else True,

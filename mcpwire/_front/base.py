@@ -1,27 +1,26 @@
-"""What the decorator API, the handler-table API and the bridge have in common."""
+"""What the decorator API and the handler-table API have in common."""
 
 import asyncio
 import contextlib
 import inspect
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, overload
 
 from pydantic import BaseModel
 
 from mcpwire._protocol import framing
 from mcpwire._protocol.framing import Object
-from mcpwire._protocol.revisions import CACHEABLE, SESSION_METHODS, STATELESS_METHODS, SUBJECTS
+from mcpwire._protocol.methods import METHODS
 from mcpwire._protocol.topics import LIST_TOPICS, is_uri
-from mcpwire._server.completion import Completer
-from mcpwire._server.context import Context
-from mcpwire._server.engine import Engine
+from mcpwire._server.context import context_of
+from mcpwire._server.definition import Definition, Middleware
+from mcpwire._server.dispatch import runtimes_for
 from mcpwire._server.functions import as_async, is_async, registering
-from mcpwire._server.middleware import Handler, Middleware
-from mcpwire._server.runtime import Runtime
+from mcpwire._server.request import Request
+from mcpwire._server.router import Handlers
 from mcpwire._session.settings import Limits, Settings
 from mcpwire.auth import AuthSettings, TokenVerifier
-from mcpwire.errors import MCPError
 from mcpwire.types import CacheHint, Icon
 
 if TYPE_CHECKING:
@@ -29,8 +28,6 @@ if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-_BUILT_IN = {*CACHEABLE, *SUBJECTS, *SESSION_METHODS, *STATELESS_METHODS, "completion/complete"}
 
 
 class ServerOptions(TypedDict, total=False):
@@ -56,15 +53,17 @@ class ServerOptions(TypedDict, total=False):
 class BaseServer:
     def __init__(
         self,
+        handlers: Handlers,
         name: str,
-        version: str | None = None,
-        instructions: str | None = None,
-        **options: Unpack[ServerOptions],
+        version: str | None,
+        instructions: str | None,
+        options: ServerOptions,
     ) -> None:
         if unknown := options.keys() - ServerOptions.__optional_keys__:
             raise TypeError(f"Server has no option {', '.join(sorted(unknown))}")
-        if unknown := options.get("cache_hints", {}).keys() - CACHEABLE:
-            raise ValueError(f"cache_hints takes {sorted(CACHEABLE)}, not {sorted(unknown)}")
+        cacheable = [method for method, row in METHODS.items() if row.cacheable]
+        if unknown := options.get("cache_hints", {}).keys() - cacheable:
+            raise ValueError(f"cache_hints takes {sorted(cacheable)}, not {sorted(unknown)}")
         self.name = name
         settings = Settings(
             limits=options.get("limits"),
@@ -75,29 +74,36 @@ class BaseServer:
             token_verifier=options.get("token_verifier"),
             auth=options.get("auth"),
         )
+        icons = [
+            framing.from_model(Icon.model_validate(each)) for each in options.get("icons") or ()
+        ]
         details = {
             "title": options.get("title"),
             "description": options.get("description"),
             "websiteUrl": options.get("website_url"),
-            "icons": [Icon.model_validate(icon)._wire() for icon in options.get("icons") or ()],
+            "icons": icons,
         }
-        info = {"name": name, "version": str(version or "0.0.0")} | _present(details)
-        self._engine = engine = Engine(info, settings, pushes=options.get("subscriptions", True))
-        engine.instructions = instructions
-        engine.cache_hints = options.get("cache_hints", {})
-        engine.extra_capabilities = _present(
-            {
-                "experimental": dict(options.get("experimental_capabilities", {})),
-                "extensions": dict(options.get("extensions", {})),
-            }
+        extra = {
+            "experimental": dict(options.get("experimental_capabilities", {})),
+            "extensions": dict(options.get("extensions", {})),
+        }
+        lifespan: Any = options.get("lifespan") or (lambda _: contextlib.nullcontext())
+        if inspect.isasyncgenfunction(lifespan):
+            lifespan = contextlib.asynccontextmanager(lifespan)
+        self._handlers = handlers
+        self._definition = Definition(
+            handlers,
+            {"name": name, "version": str(version or "0.0.0")} | _present(details),
+            settings,
+            lambda: lifespan(self),
+            instructions,
+            pushes=options.get("subscriptions", True),
+            extra_capabilities=_present(extra),
+            cache_hints=options.get("cache_hints", {}),
         )
-        if lifespan := options.get("lifespan"):
-            if inspect.isasyncgenfunction(lifespan):
-                lifespan = contextlib.asynccontextmanager(lifespan)
-            engine.lifespan = lambda: lifespan(self)
+        self._runtimes = runtimes_for(self._definition)
         for layer in options.get("middleware", ()):
             self.middleware(layer)
-        self._completer = Completer()
 
     def middleware(self, function: F) -> F:
         """Wrap every request in `async def function(ctx, call_next)`. The first is outermost."""
@@ -105,9 +111,9 @@ class BaseServer:
             if not is_async(function):
                 raise TypeError("it must be async")
             inspect.signature(function).bind("ctx", "call_next")
-        self._engine.middleware.append(function)
-        for runtime in self._engine.runtimes:
-            runtime.rebuild_handler()
+        self._definition.middleware.append(function)
+        for runtime in self._runtimes.all:
+            runtime.dispatch = self._runtimes.new_dispatch()
         return function
 
     def method(self, name: str) -> Callable[[F], F]:
@@ -115,18 +121,18 @@ class BaseServer:
 
         def register(function: F) -> F:
             with registering("method", function):
-                if name in _BUILT_IN or name in self._engine.methods:
+                if name in METHODS or name in self._handlers.methods:
                     raise ValueError(f"{name!r} already has a handler")
                 inspect.signature(function).bind("ctx")
             run = as_async(function)
 
-            async def handler(ctx: Context[Any]) -> Object:
-                result = await run(ctx)
+            async def handler(request: Request) -> Object:
+                result = await run(context_of(request))
                 if isinstance(result, BaseModel):
                     return result.model_dump(mode="json", by_alias=True)
                 return dict(result or {})
 
-            self._engine.methods[name] = handler
+            self._handlers.methods[name] = handler
             return function
 
         return register
@@ -136,10 +142,11 @@ class BaseServer:
 
         def register(function: F) -> F:
             with registering("notification handler", function):
-                if name in self._engine.notifications:
+                if name in self._handlers.notifications:
                     raise ValueError(f"{name!r} already has a handler")
                 inspect.signature(function).bind("ctx")
-            self._engine.notifications[name] = as_async(function)
+            run = as_async(function)
+            self._handlers.notifications[name] = lambda request: run(context_of(request))
             return function
 
         return register
@@ -153,21 +160,19 @@ class BaseServer:
         if function is None:
             return self.completion
         with registering("completion handler", function):
-            if self._completer.handler is not None:
+            if self._handlers.completer is not None:
                 raise ValueError("the server already has one")
             inspect.signature(function).bind("ref", "argument", "context")
-        self._completer.handler = as_async(function)
-        self._offer_completion(self._completer.complete)
+        self._handlers.completer = as_async(function)
+        self._handlers.methods["completion/complete"] = self._handlers.complete
         return function
-
-    def _offer_completion(self, handler: Handler) -> None:
-        self._engine.methods["completion/complete"] = handler
 
     def on_subscribe(self, function: F) -> F:
         """Check each subscription with `function(uri, ctx)`, which returns False to refuse it."""
         with registering("subscription hook", function):
             inspect.signature(function).bind("uri", "ctx")
-        self._engine.subscription_gates.append(as_async(function))
+        run = as_async(function)
+        self._handlers.subscription_hooks.append(lambda uri, request: run(uri, context_of(request)))
         return function
 
     def notify_updated(self, uri: str) -> None:
@@ -175,36 +180,23 @@ class BaseServer:
         uri = str(uri)
         if not is_uri(uri) or not uri.isprintable():
             raise ValueError(f"{uri!r} is not a URI with a scheme, such as config://app")
-        self._engine.publish(uri)
+        self._runtimes.publish(uri)
 
     def notify_list_changed(self, kind: str) -> None:
         """Announce a change to "tools", "resources" or "prompts". Registering does so itself."""
         if kind not in LIST_TOPICS:
             raise ValueError(f"The list must be one of {', '.join(LIST_TOPICS)}, not {kind!r}")
-        self._engine.publish(LIST_TOPICS[kind])
+        self._runtimes.publish(LIST_TOPICS[kind])
 
     def broadcast(self, method: str, params: Object | None = None) -> None:
         """Send a custom notification to every session, at most once. For any task or thread."""
         data = framing.notification(method, params)
-
-        async def share(runtime: Runtime) -> None:
-            # The backend has logged that Redis is down.
-            with contextlib.suppress(MCPError):
-                await runtime.backend.broadcast("notify", {"data": data.decode()})
-
-        def send(runtime: Runtime) -> None:
-            runtime.hub.broadcast(data)
-            if runtime.backend.shared:
-                runtime.spawn(share(runtime))
-
-        for runtime in self._engine.runtimes:
-            if not runtime.loop.is_closed():
-                runtime.loop.call_soon_threadsafe(send, runtime)
+        self._runtimes.on_each(lambda runtime: runtime.broadcast(data))
 
     def flush(self, timeout: float = 5) -> None:
         """Wait until Redis has every update published so far, or raise TimeoutError."""
-        if self._engine.settings.redis:
-            self._engine.publisher.flush(timeout)
+        if self._runtimes.settings.redis:
+            self._runtimes.publisher.flush(timeout)
 
     async def flush_async(self, timeout: float = 5) -> None:
         await asyncio.to_thread(self.flush, timeout)
@@ -212,33 +204,33 @@ class BaseServer:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Hold the server's lifespan open. `mount`, `asgi`, `serve` and `run` do this for you."""
-        async with self._engine.running():
+        async with self._runtimes.running():
             yield
 
     @property
     def lifespan_context(self) -> Any:
         """What the lifespan yielded, for code with no Context, such as a watcher or a web route."""
-        ready = [runtime for runtime in self._engine.runtimes if runtime.ready]
+        ready = [runtime for runtime in self._runtimes.all if runtime.ready]
         if len(ready) == 1:
             return ready[0].state
         if not ready:
             raise RuntimeError(f"The server {self.name} is not running")
         with contextlib.suppress(RuntimeError):
-            if (runtime := self._engine.current()) in ready:
+            if (runtime := self._runtimes.current()) in ready:
                 return runtime.state
         raise RuntimeError(f"The server {self.name} runs on several event loops, but not this one")
 
     def asgi(self, path: str = "/mcp") -> "ASGIApp":
         """A whole ASGI app, with Streamable HTTP, WebSocket and SSE under `path`."""
-        from mcpwire.transports._app import App
+        from mcpwire.transports._asgi.app import App
 
-        return App(self._engine, path)
+        return App(self._runtimes, path)
 
     def mount(self, app: "Starlette", path: str = "/mcp") -> None:
         """Add the three network transports, and the lifespan, to a Starlette or FastAPI app."""
-        from mcpwire.transports._app import mount
+        from mcpwire.transports._asgi.app import mount
 
-        mount(self._engine, app, path)
+        mount(self._runtimes, app, path)
 
     def serve(
         self,
@@ -250,10 +242,10 @@ class BaseServer:
         disallowed_tools: Sequence[str] | None = None,
     ) -> None:
         """Serve the three network transports on one port, until SIGTERM or Ctrl-C."""
-        from mcpwire.transports._serve import serve
+        from mcpwire.transports._asgi.serve import serve
 
-        self._engine.settings.narrow_tools(allowed_tools, disallowed_tools)
-        serve(self._engine, host, port, path)
+        self._runtimes.settings.narrow_tools(allowed_tools, disallowed_tools)
+        serve(self._runtimes, host, port, path)
 
 
 def _present(values: Object) -> Object:

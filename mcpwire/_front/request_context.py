@@ -1,5 +1,6 @@
 """A Context in the shape that handler-table programs expect: `server.request_context`."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,8 @@ from pydantic import AnyUrl
 
 from mcpwire._front.base import BaseServer
 from mcpwire._protocol.framing import Object
-from mcpwire._server.context import Context
+from mcpwire._server.asking import LiveChannel
+from mcpwire._server.context import Context, request_of
 from mcpwire._session.peer import Call
 from mcpwire.types import (
     CreateMessageResult,
@@ -37,12 +39,13 @@ class _Session:
         logger: str | None = None,
         related_request_id: object = None,
     ) -> None:
-        ctx, call = self._ctx, self._ctx._call
-        if call.done and not ctx._revision.stateless:
+        request = copy.copy(request_of(self._ctx))
+        session, call = request.channel.session, request.channel.call
+        if call.done and not request.revision.stateless:
             # A program may keep the session. What belongs to no request uses its own stream.
-            call = Call(None, call.method, {}, call.outbox, call.reply, call.source)
-            ctx = Context(ctx._host, ctx._session, call, {}, ctx._revision)
-        await ctx.log(level, data, logger)
+            apart = Call(None, call.method, {}, call.outbox, call.reply, call.source)
+            request.channel = LiveChannel(session, apart)
+        await Context(request).log(level, data, logger)
 
     async def send_progress_notification(
         self,

@@ -2,19 +2,16 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Unpack, overload
+from typing import Unpack, overload
 
 from mcpwire._front.base import BaseServer, F, ServerOptions
-from mcpwire._protocol.framing import Object
-from mcpwire._protocol.topics import LIST_TOPICS
-from mcpwire._server.completion import Reference
-from mcpwire._server.context import Context
 from mcpwire._server.functions import name_of, registering
-from mcpwire._server.prompts import Prompt, Prompts
-from mcpwire._server.resources import Resource, ResourceOptions, Resources
-from mcpwire._server.tools import CommonOptions, Tool, ToolOptions, Tools
+from mcpwire._server.prompts import Prompt
+from mcpwire._server.resources import Resource, ResourceOptions
+from mcpwire._server.router import Router
+from mcpwire._server.templates import Template
+from mcpwire._server.tools import CommonOptions, Tool, ToolOptions
 from mcpwire.transports import _stdio
-from mcpwire.types import PromptReference
 
 
 class Server(BaseServer):
@@ -27,31 +24,9 @@ class Server(BaseServer):
         instructions: str | None = None,
         **options: Unpack[ServerOptions],
     ) -> None:
-        super().__init__(name, version, instructions, **options)
-        engine = self._engine
         # Each process has its own registrations, so these notices stay in it.
-        changed = {k: functools.partial(engine.publish_here, t) for k, t in LIST_TOPICS.items()}
-        self._tools = Tools("tool", "tools", changed["tools"])
-        self._prompts = Prompts("prompt", "prompts", changed["prompts"])
-        self._resources = Resources(changed["resources"])
-        self._completer.schema_of = self._schema_of
-        engine.find_watcher = self._resources.find_watcher
-        engine.subscription_gates.append(self._resources.admit)
-        engine.methods |= {
-            "tools/list": self._tools.list,
-            "tools/call": self._tools.call,
-            "prompts/list": self._prompts.list,
-            "prompts/get": self._prompts.render,
-            "resources/list": self._resources.fixed.list,
-            "resources/templates/list": self._resources.templates.list,
-            "resources/read": self._resources.read,
-            "completion/complete": self._completer.complete,
-        }
-
-    def _schema_of(self, ref: Reference, ctx: Context[Any]) -> Object:
-        if isinstance(ref, PromptReference):
-            return self._prompts.get(ref.name, ctx).signature.schema
-        return self._resources.catalog_for(ref.uri).get(ref.uri, ctx).signature.schema
+        self._router = Router(lambda topic: self._runtimes.publish_here(topic))
+        super().__init__(self._router, name, version, instructions, options)
 
     @overload
     def tool(self, function: F, /) -> F: ...
@@ -67,11 +42,11 @@ class Server(BaseServer):
 
     def add_tool(self, function: F, /, **options: Unpack[ToolOptions]) -> F:
         with registering("tool", function):
-            self._tools.add(Tool(function, options))
+            self._router.tools.add(Tool(function, options))
         return function
 
     def remove_tool(self, name: str) -> None:
-        self._tools.remove(name)
+        self._router.tools.remove(name)
 
     @overload
     def prompt(self, function: F, /) -> F: ...
@@ -87,11 +62,11 @@ class Server(BaseServer):
 
     def add_prompt(self, function: F, /, **options: Unpack[CommonOptions]) -> F:
         with registering("prompt", function):
-            self._prompts.add(Prompt(function, options))
+            self._router.prompts.add(Prompt(function, options))
         return function
 
     def remove_prompt(self, name: str) -> None:
-        self._prompts.remove(name)
+        self._router.prompts.remove(name)
 
     def resource(self, uri: str, **options: Unpack[ResourceOptions]) -> Callable[[F], F]:
         """Register a resource at a URI, or at every URI that fits a template."""
@@ -101,11 +76,11 @@ class Server(BaseServer):
     def add_resource(self, uri: str, function: F, /, **options: Unpack[ResourceOptions]) -> F:
         with registering("resource", function):
             resource = Resource(uri, function, options)
-            self._resources.catalog_for(uri).add(resource)
+            self._router.resources.catalog_for(uri).add(resource)
         return function
 
     def remove_resource(self, uri: str) -> None:
-        self._resources.catalog_for(uri).remove(uri)
+        self._router.resources.catalog_for(uri).remove(uri)
 
     def watch(self, uri: str) -> Callable[[F], F]:
         """Register an async generator to run while a URI has subscribers. A yield is a change."""
@@ -113,10 +88,17 @@ class Server(BaseServer):
 
         def register(function: F) -> F:
             with registering("watcher", function):
-                self._resources.add_watcher(uri, function)
+                self._rewatch(self._router.resources.add_watcher(uri, function))
             return function
 
         return register
+
+    def remove_watcher(self, uri: str) -> None:
+        """Withdraw what `watch(uri)` registered, and close it wherever it runs."""
+        self._rewatch(self._router.resources.remove_watcher(uri))
+
+    def _rewatch(self, template: Template) -> None:
+        self._runtimes.on_each(lambda each: each.hub.rewatch(template.fits))
 
     def run(
         self,
@@ -125,8 +107,8 @@ class Server(BaseServer):
         disallowed_tools: Sequence[str] | None = None,
     ) -> None:
         """Serve on stdio until the host closes it."""
-        self._engine.settings.narrow_tools(allowed_tools, disallowed_tools)
-        _stdio.run(self._engine)
+        self._runtimes.settings.narrow_tools(allowed_tools, disallowed_tools)
+        _stdio.run(self._runtimes)
 
 
 def _require_uri(decorator: str, uri: object) -> None:

@@ -1,4 +1,7 @@
-"""Rewrites results and questions, written for the newest revision, for the client at hand."""
+"""Rewrites results and questions, written for the newest revision, for the client at hand.
+
+A value that is given is never changed: its maker may keep it, and give it to another client.
+"""
 
 from typing import Any
 
@@ -11,20 +14,27 @@ ELICIT, SAMPLE, LIST_ROOTS = "elicitation/create", "sampling/createMessage", "ro
 _ROOT_KEYWORDS = ("$schema", "$id", "$defs", "definitions")
 
 
-def adapt_result(method: str, result: Object, revision: Revision) -> Object:
-    """May change `result` itself, but nothing inside it."""
-    if method == "tools/call":
-        if revision.missing_content and "content" in result:
-            result["content"] = [_adapt_block(block, revision) for block in result["content"]]
-        if "structuredContent" in result and not revision.bare_results:
-            value = result.pop("structuredContent")
-            if revision.structured_results:
-                result["structuredContent"] = value if type(value) is dict else {"result": value}
-    elif method == "tools/list" and not revision.bare_results:
-        result["tools"] = [_adapt_tool(tool, revision) for tool in result["tools"]]
-    elif method == "prompts/get" and revision.missing_content:
-        result["messages"] = _adapt_messages(result["messages"], revision)
+def tool_result(result: Object, revision: Revision) -> Object:
+    if revision.missing_content and "content" in result:
+        result = {**result, "content": [_adapt_block(each, revision) for each in result["content"]]}
+    if "structuredContent" in result and not revision.bare_results:
+        result = dict(result)
+        value = result.pop("structuredContent")
+        if revision.structured_results:
+            result["structuredContent"] = value if type(value) is dict else {"result": value}
     return result
+
+
+def tool_list(result: Object, revision: Revision) -> Object:
+    if revision.bare_results:
+        return result
+    return {**result, "tools": [_adapt_tool(tool, revision) for tool in result["tools"]]}
+
+
+def prompt(result: Object, revision: Revision) -> Object:
+    if not revision.missing_content:
+        return result
+    return {**result, "messages": _adapt_messages(result["messages"], revision)}
 
 
 def _adapt_tool(tool: Object, revision: Revision) -> Object:

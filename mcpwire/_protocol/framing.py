@@ -99,6 +99,12 @@ def _spell_out_integers(value: Any) -> Any:
     return value
 
 
+def from_model(model: Any) -> Object:
+    """One of `mcpwire.types` as it goes on the wire."""
+    plain: Object = model.model_dump(mode="json", exclude_none=True)
+    return plain
+
+
 def request(request_id: RequestId, method: str, params: Object) -> bytes:
     return encode({"jsonrpc": "2.0", "id": request_id, "method": method, "params": params})
 

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 
 from mcpwire._protocol.codes import HEADER_MISMATCH, quoted
 from mcpwire._protocol.framing import Object, decode
-from mcpwire._protocol.revisions import SUBJECTS, VERSION_KEY
+from mcpwire._protocol.methods import CUSTOM, METHODS
+from mcpwire._protocol.revisions import VERSION_KEY
 from mcpwire.errors import MCPError
 
 Headers: TypeAlias = Mapping[bytes, bytes]
@@ -66,7 +67,8 @@ def _expect(name: str, raw: bytes | None, value: object, *, encoded: bool = Fals
 def check_standard(headers: Headers, method: str, params: Object) -> None:
     meta = params.get("_meta")
     version = meta.get(VERSION_KEY) if type(meta) is dict else None
-    subject = params.get(SUBJECTS[method]) if method in SUBJECTS else None
+    key = METHODS.get(method, CUSTOM).subject
+    subject = None if key is None else params.get(key)
     _check_standard(
         headers.get(b"mcp-protocol-version"),
         version if type(version) is str else None,
@@ -91,7 +93,7 @@ def _check_standard(
     if version is not None:
         _expect("MCP-Protocol-Version", raw_version, version)
     _expect("Mcp-Method", raw_method, method)
-    if method in SUBJECTS:
+    if METHODS.get(method, CUSTOM).subject:
         _expect("Mcp-Name", raw_subject, subject, encoded=True)
 
 
@@ -105,8 +107,8 @@ def check_mirrors(headers: Headers, mirrors: Mirrors, arguments: Object) -> None
 
 def for_request(method: str, params: Object, mirrors: Mirrors) -> dict[str, str]:
     headers = {"MCP-Protocol-Version": params["_meta"][VERSION_KEY], "Mcp-Method": method}
-    if method in SUBJECTS and SUBJECTS[method] in params:
-        headers["Mcp-Name"] = encode_value(params[SUBJECTS[method]])
+    if (key := METHODS.get(method, CUSTOM).subject) and key in params:
+        headers["Mcp-Name"] = encode_value(params[key])
     for name, path in mirrors.items():
         if (value := _value_at(params.get("arguments"), path)) is not None:
             headers[name] = encode_value(value)

@@ -2,12 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from mcpwire._protocol.codes import (
-    INVALID_PARAMS,
-    RESOURCE_NOT_FOUND,
-    UNSUPPORTED_VERSION,
-    quoted,
-)
+from mcpwire._protocol import codes
 from mcpwire.errors import MCPError
 
 VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
@@ -20,29 +15,12 @@ SUBSCRIPTION_KEY = "io.modelcontextprotocol/subscriptionId"
 _LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 SEVERITY = {level: rank for rank, level in enumerate(_LEVELS)}
 
-# Each list method, and the key of its result that holds the entries.
-LISTS = {
-    "tools/list": "tools",
-    "prompts/list": "prompts",
-    "resources/list": "resources",
-    "resources/templates/list": "resourceTemplates",
-}
-CACHEABLE = frozenset({*LISTS, "resources/read", "server/discover"})
-# The methods that may ask the client something, and the parameter that names their subject.
-SUBJECTS = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
-
-STATELESS_METHODS = frozenset({"server/discover", "subscriptions/listen"})
-SESSION_METHODS = frozenset(
-    {"initialize", "ping", "logging/setLevel", "resources/subscribe", "resources/unsubscribe"}
-)
-
 
 @dataclass(frozen=True, slots=True)
 class Revision:
     version: str
     stateless: bool = False
     batches: bool = False
-    missing_methods: frozenset[str] = STATELESS_METHODS
     missing_content: frozenset[str] = frozenset()
     structured_results: bool = False
     # Whether a structured result may be something other than an object.
@@ -52,7 +30,7 @@ class Revision:
     rich_questions: bool = False
     # Whether clients can take an SSE event with no data.
     primed_streams: bool = False
-    resource_not_found: int = RESOURCE_NOT_FOUND
+    resource_not_found: int = codes.RESOURCE_NOT_FOUND
 
 
 FIRST = Revision("2024-11-05", missing_content=frozenset({"audio", "resource_link"}))
@@ -70,10 +48,9 @@ LATEST = replace(
     LATEST_SESSION,
     version="2026-07-28",
     stateless=True,
-    missing_methods=SESSION_METHODS,
     bare_results=True,
     primed_streams=False,
-    resource_not_found=INVALID_PARAMS,
+    resource_not_found=codes.INVALID_PARAMS,
 )
 
 REVISIONS = {each.version: each for each in (LATEST, LATEST_SESSION, _STRUCTURED, ASSUMED, FIRST)}
@@ -81,7 +58,15 @@ REVISIONS = {each.version: each for each in (LATEST, LATEST_SESSION, _STRUCTURED
 
 def unsupported_version(requested: str) -> MCPError:
     data = {"supported": list(REVISIONS), "requested": requested}
-    return MCPError(UNSUPPORTED_VERSION, f"Unsupported protocol version {quoted(requested)}", data)
+    message = f"Unsupported protocol version {codes.quoted(requested)}"
+    return MCPError(codes.UNSUPPORTED_VERSION, message, data)
+
+
+def checked_level(level: object) -> str:
+    if type(level) is not str or level not in SEVERITY:
+        levels = ", ".join(SEVERITY)
+        raise codes.bad_params(f"The log level must be one of {levels}, not {codes.quoted(level)}")
+    return level
 
 
 def claims_stateless(meta: object) -> bool:

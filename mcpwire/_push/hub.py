@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from mcpwire._protocol.topics import LIST_TOPICS
 from mcpwire._push.watchers import Watchers
@@ -26,6 +26,11 @@ class Hub:
             self._feeds[topic] = set()
             self._watchers.start(topic, self.publish)
         self._feeds[topic].add(feed)
+
+    def rewatch(self, affected: Callable[[str], bool]) -> None:
+        """A watcher was added or removed while these topics may have had subscribers."""
+        for topic in filter(affected, self._feeds):
+            self._watchers.start(topic, self.publish)
 
     def catch_up(self, feed: Feed, topic: str) -> None:
         """For a subscription that another process has already answered."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Coroutine
@@ -11,7 +12,8 @@ from mcpwire._protocol.topics import is_uri
 
 logger = logging.getLogger("mcpwire")
 
-Watcher: TypeAlias = Callable[[], AsyncGenerator[Any, None]]
+# A generator function, with the values from a URI.
+Watcher: TypeAlias = functools.partial[AsyncGenerator[Any, None]]
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.1, 30.0
 
@@ -25,14 +27,22 @@ class Watchers:
         self._find = find
         self._spawn = spawn
         self.running: dict[str, asyncio.Task[None]] = {}
+        self._chosen: dict[str, tuple[object, ...]] = {}
         self._alive: dict[str, asyncio.Task[None]] = {}
 
     def start(self, topic: str, publish: Callable[[str], None]) -> None:
-        if is_uri(topic) and (watcher := self._find(topic)):
-            self.running[topic] = self._spawn(self._watch(topic, watcher, publish))
+        """Run the topic's watcher, if it has one, in place of any other that it had."""
+        watcher = self._find(topic) if is_uri(topic) else None
+        chosen = watcher and (watcher.func, watcher.args, watcher.keywords)
+        if chosen != self._chosen.get(topic):
+            self.stop(topic)
+            if watcher and chosen:
+                self._chosen[topic] = chosen
+                self.running[topic] = self._spawn(self._watch(topic, watcher, publish))
 
     def stop(self, topic: str) -> None:
         if task := self.running.pop(topic, None):
+            del self._chosen[topic]
             task.cancel()
 
     async def _watch(self, uri: str, watcher: Watcher, publish: Callable[[str], None]) -> None:

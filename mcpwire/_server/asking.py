@@ -1,18 +1,22 @@
 """Questions to the client: a live request in a session, or else an `input_required` round."""
 
 import asyncio
+import contextlib
 import secrets
 from collections import Counter
+from contextvars import ContextVar
 from typing import Any
 
 from mcpwire._protocol.adapt import ELICIT, adapt_question
 from mcpwire._protocol.codes import bad_params
-from mcpwire._protocol.framing import Object
-from mcpwire._protocol.revisions import SUBJECTS
-from mcpwire._server.context import IN_WORKER, Context
+from mcpwire._protocol.framing import EncodeError, Object
+from mcpwire._protocol.methods import CUSTOM, METHODS
+from mcpwire._server.request import Channel, Handler, Request
 from mcpwire._server.sealing import fingerprint, seal, unseal
 from mcpwire.errors import ConnectionClosedError, MCPError, ToolError
 
+# True in a plain function's worker thread, and in what that has the event loop run for it.
+IN_WORKER = ContextVar("mcpwire.in_worker", default=False)
 # Questions asked this close together, as by `asyncio.gather`, share a round.
 _GATHER_SECONDS = 0.002
 
@@ -21,74 +25,132 @@ class Unwound(BaseException):
     """Ends a worker thread's wait. There a cancellation is an ordinary, catchable Exception."""
 
 
-async def ask(ctx: Context[Any], method: str, params: Object, key: str | None) -> Object:
-    params = adapt_question(method, params, ctx._revision, ctx.client_capabilities)
-    asker = asyncio.current_task() or ctx._call.task
+async def ask(request: Request, method: str, params: Object, key: str | None) -> Object:
+    channel, call = request.channel, request.channel.call
+    if call.done:
+        raise RuntimeError("The request has ended, so its client cannot be asked")
+    params = adapt_question(method, params, request.revision, request.client_capabilities)
+    asker = asyncio.current_task() or call.task
 
     def withdraw(_: object) -> None:
         asker.cancel()
 
     # A question from a thread or a stray task must not outlive its request.
-    ctx._call.task.add_done_callback(withdraw)
+    call.task.add_done_callback(withdraw)
     try:
-        if ctx._revision.stateless:
-            return await _ask_in_round(ctx, method, params, key)
-        return await _ask_live(ctx, method, params)
+        return await channel.ask(request, method, params, key)
     except asyncio.CancelledError:
-        if IN_WORKER.get() and (ctx._call.done or (ctx._round and ctx._round.unwound)):
+        if IN_WORKER.get() and (call.done or channel.unwound):
             raise Unwound from None
         raise
     finally:
-        ctx._call.task.remove_done_callback(withdraw)
+        call.task.remove_done_callback(withdraw)
 
 
-async def _ask_in_round(ctx: Context[Any], method: str, params: Object, key: str | None) -> Object:
-    if ctx.method not in SUBJECTS:
-        raise RuntimeError(f"A stateless client cannot be asked anything during {ctx.method}")
-    if ctx._round is None:
-        ctx._round = Round(ctx)
-    params = {name: value for name, value in params.items() if name != "elicitationId"}
-    return await ctx._round.ask(method, params, key)
+class LiveChannel(Channel):
+    """In a session, the handler waits while the client answers."""
+
+    async def ask(self, request: Request, method: str, params: Object, key: str | None) -> Object:
+        if not self.outbox.streams:
+            raise ToolError("The client must accept text/event-stream to be asked a question")
+        if self.session.input_ended:
+            raise ToolError("The client has closed its side and cannot answer a question")
+        if method == ELICIT and params.get("mode") == "url":
+            params = {"elicitationId": secrets.token_urlsafe(16), **params}
+        limit = self.session.limits.ask_timeout
+        try:
+            async with asyncio.timeout(limit):
+                return await self.session.request(method, params, self.outbox)
+        except TimeoutError:
+            raise ToolError(f"No answer to {method} (the limit ask_timeout is {limit:g})") from None
+        except (MCPError, ConnectionClosedError) as error:
+            raise ToolError(f"The client did not answer {method}: {error}") from error
 
 
-async def _ask_live(ctx: Context[Any], method: str, params: Object) -> Object:
-    if not ctx._outbox.streams:
-        raise ToolError("The client must accept text/event-stream to be asked a question")
-    if ctx._session.input_ended:
-        raise ToolError("The client has closed its side and cannot answer a question")
-    if method == ELICIT and params.get("mode") == "url":
-        params = {"elicitationId": secrets.token_urlsafe(16), **params}
-    timeout = ctx._host.limits.ask_timeout
-    try:
-        async with asyncio.timeout(timeout):
-            return await ctx._session.request(method, params, ctx._outbox)
-    except TimeoutError:
-        raise ToolError(f"No answer to {method} (the limit ask_timeout is {timeout:g})") from None
-    except (MCPError, ConnectionClosedError) as error:
-        raise ToolError(f"The client did not answer {method}: {error}") from error
-
-
-class Round:
-    """One run of a handler, with the answers that earlier runs were given.
+class RoundChannel(Channel):
+    """With no session, a question ends the request, and the client sends it again with the answer.
 
     A question with no answer yet cancels the handler. Unlike an exception, a cancellation
     passes through `except Exception`, task groups and `gather(return_exceptions=True)`.
     """
 
-    def __init__(self, ctx: Context[Any]) -> None:
-        params, host = ctx.params, ctx._host
-        self.unwound = False
-        self._ctx = ctx
-        self._binding = fingerprint(
-            host.name,
-            ctx._caller,
-            ctx.method,
-            params.get(SUBJECTS[ctx.method]),
-            params.get("arguments") or {},
-        )
-        sealed = params.get("requestState")
-        state = {} if sealed is None else unseal(sealed, self._binding, host.secrets)
-        self.responses: Object = params.get("inputResponses") or {}
+    round: "Round | None" = None
+    # Where the handler runs, if middleware may have given it a task of its own.
+    task: "asyncio.Task[Any] | None" = None
+    _sent: str | None = None
+    _timer: asyncio.TimerHandle | None = None
+    _waiting: "tuple[asyncio.Future[Object], ...]" = ()
+    # The task that was cancelled at a question, until `run` has caught that.
+    _cancelled: "asyncio.Task[Any] | None" = None
+
+    def expose(self, request: Request) -> None:
+        # Arguments that are too deep to encode fail only a handler that does ask.
+        if self._sent is None and METHODS.get(request.method, CUSTOM).asks:
+            with contextlib.suppress(EncodeError):
+                self._sent = _binding(request)
+
+    def open_round(self, request: Request) -> "Round":
+        """Refuses request state that is not this request's."""
+        if self.round is None:
+            binding = _binding(request)
+            self.round = Round(request, binding, self._sent or binding)
+        return self.round
+
+    async def ask(self, request: Request, method: str, params: Object, key: str | None) -> Object:
+        if not METHODS.get(request.method, CUSTOM).asks:
+            raise RuntimeError(
+                f"A stateless client cannot be asked anything during {request.method}"
+            )
+        params = {name: value for name, value in params.items() if name != "elicitationId"}
+        if (answer := self.open_round(request).answer_to(method, params, key)) is not None:
+            return answer
+        loop = asyncio.get_running_loop()
+        self._timer = self._timer or loop.call_later(_GATHER_SECONDS, self._unwind)
+        self._waiting += (loop.create_future(),)
+        return await self._waiting[-1]
+
+    def _unwind(self) -> None:
+        self.unwound, self._timer = True, None
+        # Middleware may run the handler in a task of its own, and ask once that has ended.
+        self._cancelled = self.call.task if self.task is None or self.task.done() else self.task
+        self._cancelled.cancel()
+
+    async def run(self, handler: Handler, request: Request) -> Object:
+        try:
+            result = await handler(request)
+            if self._cancelled is None:
+                return result
+        except BaseException as error:
+            if self._cancelled is None or self.call.done:
+                request.raise_for_client(error)
+                raise
+        finally:
+            if self._timer is not None:
+                self._timer.cancel()
+                self._timer = None
+            for future in self._waiting:
+                future.cancel()
+        # However the handler took its cancellation, the client gets the open questions.
+        self._cancelled.uncancel()
+        self._cancelled = None
+        return self.open_round(request).input_required()
+
+
+def _binding(request: Request) -> str:
+    method, params = request.method, request.params
+    subject = params.get(METHODS[method].subject or "")
+    arguments = params.get("arguments") or {}
+    return fingerprint(request.runtime.name, request.caller.identity, method, subject, arguments)
+
+
+class Round:
+    """What one run of a handler asks, and the answers that earlier runs were given."""
+
+    def __init__(self, request: Request, binding: str, sent: str) -> None:
+        self._runtime, self._bindings = request.runtime, (binding, sent)
+        sealed = request.params.get("requestState")
+        state = {} if sealed is None else unseal(sealed, *self._bindings, self._runtime.secrets)
+        self.responses: Object = request.params.get("inputResponses") or {}
         if type(self.responses) is not dict:
             raise bad_params('"inputResponses" must be an object')
         # What the handler itself keeps from round to round.
@@ -102,10 +164,9 @@ class Round:
                 self._answers.setdefault(name, response)
         self._seen: Counter[str] = Counter()
         self._open: Object = {}
-        self._waiting: list[asyncio.Future[Object]] = []
-        self._timer: asyncio.TimerHandle | None = None
 
-    async def ask(self, method: str, params: Object, key: str | None) -> Object:
+    def answer_to(self, method: str, params: Object, key: str | None) -> Object | None:
+        """None if the client has yet to be asked, which `input_required` then does."""
         question = fingerprint(method, params)
         name = key or f"q-{question[:12]}"
         self._seen[name] += 1
@@ -122,32 +183,15 @@ class Round:
                 raise bad_params(f"The input response {name!r} must be an object")
             return self._answers[name]
         self._open[name] = {"method": method, "params": params}
-        loop = asyncio.get_running_loop()
-        if self._timer is None:
-            self._timer = loop.call_later(_GATHER_SECONDS, self._unwind)
-        self._waiting.append(loop.create_future())
-        return await self._waiting[-1]
-
-    def _unwind(self) -> None:
-        self.unwound = True
-        self._timer = None
-        # Middleware may run the handler in a task of its own, and ask once that has ended.
-        (self._ctx._call.task if self._ctx._task.done() else self._ctx._task).cancel()
-
-    def end(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-        for future in self._waiting:
-            future.cancel()
+        return None
 
     def input_required(self, requests: Object | None = None) -> Object:
         answers = {name: each for name, each in self._answers.items() if name in self._asked}
         state = {"asked": self._asked, "answers": answers, "memo": self.memo}
-        host = self._ctx._host
-        result: Object = {
-            "resultType": "input_required",
-            "requestState": seal(state, self._binding, host.secrets, host.limits.ask_timeout),
-        }
+        sealed = seal(
+            state, *self._bindings, self._runtime.secrets, self._runtime.limits.ask_timeout
+        )
+        result: Object = {"resultType": "input_required", "requestState": sealed}
         if requests := requests or self._open:
             result["inputRequests"] = requests
         return result

@@ -11,7 +11,8 @@ from pydantic import BaseModel
 from mcpwire._protocol import framing
 from mcpwire._protocol.codes import bad_params, quoted
 from mcpwire._protocol.framing import Object
-from mcpwire._server.context import Context
+from mcpwire._runtime.source import InsufficientScope
+from mcpwire._server.request import Request
 from mcpwire._session.settings import as_tuple
 from mcpwire.errors import MCPError
 
@@ -28,7 +29,7 @@ class Entry:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, BaseModel):
-        return value.model_dump(mode="json", exclude_none=True)
+        return framing.from_model(value)
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
@@ -55,25 +56,32 @@ class Catalog(Generic[E]):
             raise KeyError(f"No {self._kind} {key!r} is registered")
         self._changed()
 
-    def get(self, key: Any, ctx: Context[Any]) -> E:
+    def visible(self, entry: E, request: Request) -> bool:
+        """The one rule of who may list, call, read, complete or subscribe to an entry."""
+        if request.runtime.settings.narrows_tools and self._hidden(entry, request):
+            return False
+        return not entry.scopes or request.has_scopes(entry.scopes)
+
+    def _hidden(self, entry: E, request: Request) -> bool:
+        return self._kind == "tool" and request.runtime.settings.hides_tool(entry.key)
+
+    def get(self, key: Any, request: Request) -> E:
         if type(key) is not str:
             raise bad_params(f"The request must name a {self._kind} with a string")
-        entry = self.entries.get(key)
-        if entry is None:
+        if (entry := self.entries.get(key)) and self.visible(entry, request):
+            return entry
+        if entry is None or self._hidden(entry, request):
             raise unknown(self._kind, key)
-        if entry.scopes:
-            ctx._require_scopes(entry.scopes)
-        return entry
+        # A better token would open it, so the caller is told which.
+        raise InsufficientScope(entry.scopes)
 
-    async def list(self, ctx: Context[Any]) -> Object:
+    async def list(self, request: Request) -> Object:
         # A copy, since another thread may register meanwhile.
-        entries = [*self.entries.values()]
-        if any(entry.scopes for entry in entries):
-            entries = [entry for entry in entries if ctx._has_scopes(entry.scopes)]
+        entries = [each for each in [*self.entries.values()] if self.visible(each, request)]
         # A cursor is a position in registration order, so it survives additions and removals.
-        after = self._read_cursor(ctx.params.get("cursor"))
+        after = self._read_cursor(request.params.get("cursor"))
         start = bisect.bisect_right(entries, after, key=lambda entry: entry.position)
-        end = start + ctx._host.limits.page_size
+        end = start + request.runtime.limits.page_size
         result: Object = {self._result_key: [entry.listing for entry in entries[start:end]]}
         if end < len(entries):
             cursor = f"{self._result_key}:{entries[end - 1].position}"
@@ -94,12 +102,3 @@ class Catalog(Generic[E]):
 
 def unknown(kind: str, key: Any) -> MCPError:
     return bad_params(f"Unknown {kind}: {quoted(key)}")
-
-
-def arguments_of(ctx: Context[Any]) -> Object:
-    arguments = ctx.params.get("arguments")
-    if type(arguments) is dict:
-        return arguments
-    if arguments is None:
-        return {}
-    raise bad_params('"arguments" must be an object')

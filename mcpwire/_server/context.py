@@ -1,9 +1,7 @@
 """What a handler knows of its request, and what it can say to the client meanwhile."""
 
-import asyncio
 import math
-from collections.abc import Collection, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, overload
 
 from pydantic import BaseModel, ValidationError
@@ -14,18 +12,10 @@ from mcpwire._protocol import framing
 from mcpwire._protocol.adapt import ELICIT, LIST_ROOTS, SAMPLE
 from mcpwire._protocol.codes import bad_params
 from mcpwire._protocol.framing import Object, RequestId
-from mcpwire._protocol.headers import Headers
-from mcpwire._protocol.revisions import (
-    CAPABILITIES_KEY,
-    CLIENT_INFO_KEY,
-    LOG_LEVEL_KEY,
-    SEVERITY,
-    Revision,
-)
+from mcpwire._protocol.revisions import SEVERITY
+from mcpwire._server.asking import ask
+from mcpwire._server.request import Request
 from mcpwire._server.schemas import describe
-from mcpwire._session.outbox import Outbox
-from mcpwire._session.peer import Call
-from mcpwire._session.session import InsufficientScope, Session, Source
 from mcpwire.auth import AccessToken
 from mcpwire.types import (
     Answer,
@@ -40,71 +30,52 @@ from mcpwire.types import (
 if TYPE_CHECKING:
     from starlette.requests import HTTPConnection
 
-    from mcpwire._server.asking import Round
-    from mcpwire._server.runtime import Runtime
-
 State = TypeVar("State", default=Any)
 Model = TypeVar("Model", bound=BaseModel)
-
-# True in a plain function's worker thread, and in what that has the event loop run for it.
-IN_WORKER = ContextVar("mcpwire.in_worker", default=False)
 
 
 class Context(Generic[State]):
     """One request. `Context[T]` types the value that the server's lifespan yields."""
 
-    _round: "Round | None" = None
-    _task: "asyncio.Task[Any]"
     _progress = -math.inf
-    # Whether the result may depend on who asks, which rules out a public cache.
-    _personal = False
 
-    def __init__(
-        self, host: "Runtime", session: Session, call: Call, meta: Object, revision: Revision
-    ) -> None:
-        self.method = call.method
-        self.params = call.params
-        self.meta = meta
-        self._host = host
-        self._session = session
-        self._call = call
-        self._revision = revision
+    def __init__(self, request: Request) -> None:
+        self.method = request.method
+        self.params = request.params
+        self.meta = request.meta
+        self._request = request
 
     @property
     def request_id(self) -> RequestId | None:
         """None for a notification."""
-        return self._call.id
+        return self._request.channel.call.id
 
     @property
     def protocol_version(self) -> str:
-        return self._revision.version
+        return self._request.revision.version
 
     @property
     def client_capabilities(self) -> Object:
-        if self._revision.stateless:
-            return dict(self.meta[CAPABILITIES_KEY])
-        return dict(self._session.client.get("capabilities", {}))
+        return self._request.client_capabilities
 
     @property
     def client_info(self) -> Object | None:
-        stateless = self._revision.stateless
-        info = self.meta.get(CLIENT_INFO_KEY) if stateless else self._session.client.get("info")
-        return info if isinstance(info, dict) else None
+        return self._request.client_info
 
     @property
     def lifespan_context(self) -> State:
-        state: State = self._host.state
+        state: State = self._request.runtime.state
         return state
 
     @property
     def request(self) -> "HTTPConnection | None":
         """The HTTP or WebSocket request that brought this call. None on other transports."""
-        if (source := self._source) is None:
+        if (scope := self._request.source.scope) is None:
             return None
-        from starlette.requests import HTTPConnection, Request
+        from starlette import requests
 
-        self._personal = True
-        return (Request if source.scope["type"] == "http" else HTTPConnection)(source.scope)
+        self._request.personal = True
+        return (requests.Request if scope["type"] == "http" else requests.HTTPConnection)(scope)
 
     @property
     def headers(self) -> Mapping[str, str]:
@@ -114,7 +85,7 @@ class Context(Generic[State]):
     @property
     def access_token(self) -> AccessToken | None:
         """The caller, as the token on this very request shows them."""
-        return self._source.token if self._source else None
+        return self._request.source.token
 
     async def report_progress(
         self, progress: float, total: float | None = None, message: str | None = None
@@ -134,7 +105,7 @@ class Context(Generic[State]):
     async def log(self, level: LoggingLevel, data: Any, logger_name: str | None = None) -> None:
         if level not in SEVERITY:
             raise ValueError(f"The log level must be one of {', '.join(SEVERITY)}, not {level!r}")
-        wanted = self._log_level
+        wanted = self._request.log_level
         if wanted is not None and SEVERITY[level] >= SEVERITY[wanted]:
             data = to_jsonable_python(data, serialize_unknown=True, bytes_mode="base64")
             named = {} if logger_name is None else {"logger": logger_name}
@@ -154,19 +125,12 @@ class Context(Generic[State]):
 
     async def notify(self, method: str, params: Object | None = None) -> None:
         """Send a notification about this request. After its reply, this does nothing."""
-        outbox = self._outbox
-        if outbox.full:
-            await outbox.room()
-        if outbox.streams and not self._call.done:
-            outbox.send(framing.notification(method, params))
-            # A turn for the writer and one for the socket, in case the handler now computes.
-            await asyncio.sleep(0)
-            await asyncio.sleep(0)
+        await self._request.channel.notify(method, params)
 
     async def close_sse_stream(self) -> None:
         """Free the HTTP connection. The client comes back for the rest; elsewhere a no-op."""
-        if self._revision.primed_streams:
-            self._outbox.hang_up()
+        if self._request.revision.primed_streams:
+            self._request.channel.outbox.hang_up()
 
     @overload
     async def elicit(
@@ -212,54 +176,29 @@ class Context(Generic[State]):
         params = CreateMessageRequestParams(messages=turns, max_tokens=max_tokens, **options)
         if params.model_extra:
             raise TypeError(f"sample() has no option {', '.join(params.model_extra)}")
-        return _read(CreateMessageResult, await self._ask(SAMPLE, params._wire(), key))
+        return _read(CreateMessageResult, await self._ask(SAMPLE, framing.from_model(params), key))
 
     async def list_roots(self, *, key: str | None = None) -> ListRootsResult:
         return _read(ListRootsResult, await self._ask(LIST_ROOTS, {}, key))
 
     async def _ask(self, method: str, params: Object, key: str | None) -> Object:
-        from mcpwire._server.asking import ask
+        return await ask(request_of(self), method, params, key)
 
-        if self._call.done:
-            raise RuntimeError("The request has ended, so its client cannot be asked")
-        return await ask(self, method, params, key)
 
-    @property
-    def _source(self) -> Source | None:
-        source: Source | None = self._call.source
-        return source
+def context_of(request: Request) -> Context[Any]:
+    """Made only when users' code takes one. A request's middleware and handler share it."""
+    ctx: Context[Any] | None = request.context
+    if ctx is None:
+        request.channel.expose(request)
+        ctx = request.context = Context(request)
+    return ctx
 
-    @property
-    def _outbox(self) -> Outbox:
-        # A notification's POST is over at once, so what follows from it uses the session's stream.
-        return self._session.outbox if self._call.id is None else self._call.outbox
 
-    @property
-    def _caller(self) -> str:
-        return self._source.caller if self._source else ""
-
-    @property
-    def _mirrored_headers(self) -> Headers | None:
-        return self._source.headers if self._source and self._source.mirrored else None
-
-    @property
-    def _log_level(self) -> str | None:
-        if self._revision.stateless:
-            # A listen's stream is for change notices alone.
-            return None if self.method == "subscriptions/listen" else self.meta.get(LOG_LEVEL_KEY)
-        return self._session.log_level or "debug"
-
-    def _has_scopes(self, scopes: Collection[str]) -> bool:
-        # Whoever launches a process can already do all that it does.
-        if not scopes or self._source is None:
-            return True
-        self._personal = True
-        token = self._source.token
-        return token is not None and all(scope in token.scopes for scope in scopes)
-
-    def _require_scopes(self, scopes: Collection[str]) -> None:
-        if not self._has_scopes(scopes):
-            raise InsufficientScope(scopes)
+def request_of(ctx: Context[Any]) -> Request:
+    """The request behind a Context, with whatever middleware has changed in that."""
+    request = ctx._request  # noqa: SLF001
+    request.method, request.params, request.meta = ctx.method, ctx.params, ctx.meta
+    return request
 
 
 def _read(model: type[Model], answer: Object) -> Model:

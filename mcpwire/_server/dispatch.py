@@ -1,64 +1,143 @@
-"""The one dispatcher: picks a request's revision, runs its handler, and shapes the result."""
+"""From a call to its result: picks the revision, runs middleware and handler, shapes the result."""
 
 import asyncio
-from typing import TYPE_CHECKING, Any
+import sys
+from collections.abc import Awaitable
+from typing import Any
 
-from mcpwire._protocol.adapt import adapt_result
-from mcpwire._protocol.codes import (
-    INTERNAL_ERROR,
-    INVALID_PARAMS,
-    METHOD_NOT_FOUND,
-    RESOURCE_NOT_FOUND,
-    Refusal,
-    bad_params,
-    quoted,
-)
+from mcpwire._protocol import framing
+from mcpwire._protocol.codes import INVALID_PARAMS, METHOD_NOT_FOUND, Refusal, quoted
 from mcpwire._protocol.framing import Object
+from mcpwire._protocol.methods import CUSTOM, METHODS, Method
 from mcpwire._protocol.revisions import (
-    CACHEABLE,
     CAPABILITIES_KEY,
     LOG_LEVEL_KEY,
     REVISIONS,
     SERVER_INFO_KEY,
-    SEVERITY,
-    STATELESS_METHODS,
-    SUBJECTS,
     VERSION_KEY,
     Revision,
+    checked_level,
     claims_stateless,
     unsupported_version,
 )
-from mcpwire._server.context import Context
+from mcpwire._runtime.runtime import Runtimes
+from mcpwire._runtime.session import Session
+from mcpwire._server.asking import LiveChannel, RoundChannel
+from mcpwire._server.context import Context, context_of, request_of
+from mcpwire._server.definition import CallNext, Definition, Middleware
+from mcpwire._server.request import Handler, Request
 from mcpwire._session.peer import Call
-from mcpwire._session.session import Session
-from mcpwire.errors import MCPError, ResourceNotFoundError, ToolError
+from mcpwire.errors import MCPError
 from mcpwire.types import CacheHint
-
-if TYPE_CHECKING:
-    from mcpwire._server.runtime import Runtime
 
 _UNCACHED = CacheHint()
 
 
-async def dispatch(host: "Runtime", session: Session, call: Call) -> Object:
-    meta = call.params.get("_meta")
-    if meta is None:
-        meta = {}
-    elif type(meta) is not dict:
-        raise _malformed('"_meta" must be an object')
-    stateless = call.id is not None and (
-        session.revision.stateless or claims_stateless(meta) or call.method in STATELESS_METHODS
+def runtimes_for(definition: Definition) -> Runtimes:
+    """Joins what is defined to the event loops that will run it."""
+    return Runtimes(
+        definition.info["name"],
+        definition.settings,
+        definition.lifespan,
+        definition.handlers.find_watcher,
+        lambda: Dispatcher(definition).dispatch,
     )
-    revision = _stateless_revision(meta) if stateless else session.revision
-    ctx: Context[Any] = Context(host, session, call, meta, revision)
-    if call.id is None:
-        if listener := host.engine.notifications.get(call.method, host.engine.other_notifications):
-            await listener(ctx)
-        return {}
-    result = await host.handler(ctx)
-    if stateless:
-        return _stateless_result(ctx, result)
-    return adapt_result(call.method, result, revision)
+
+
+class Dispatcher:
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
+        self._handlers = definition.handlers
+        self._handle: Handler = self._route
+        self._chain: CallNext = self._after_middleware
+        for layer in reversed(definition.middleware):
+            self._chain = _wrap(self._chain, layer)
+        if definition.middleware:
+            # So middleware can ask questions and raise ToolError, as a handler can.
+            self._handle = lambda request: request.channel.run(self._through_middleware, request)
+        # An app that exports telemetry has imported the API by now. Others pay nothing for it.
+        if "opentelemetry.trace" in sys.modules or "opentelemetry.metrics" in sys.modules:
+            from mcpwire._server import telemetry
+
+            if telemetry.is_configured():
+                self._handle = telemetry.Telemetry(self._handlers.methods, self._handle)
+
+    async def dispatch(self, session: Session, call: Call) -> Object:
+        meta, row = call.params.get("_meta"), METHODS.get(call.method, CUSTOM)
+        if meta is None:
+            meta = {}
+        elif type(meta) is not dict:
+            raise _malformed('"_meta" must be an object')
+        revision = session.revision
+        stateless = revision.stateless or not row.in_session or (meta and claims_stateless(meta))
+        if stateless and call.id is not None:
+            revision = _stateless_revision(meta)
+        channel = (RoundChannel if revision.stateless else LiveChannel)(session, call)
+        request = Request(call.method, call.params, meta, revision, call.source, channel)
+        try:
+            if call.id is None:
+                await self._handlers.notified(request)
+                return {}
+            result = await self._handle(request)
+        finally:
+            # The two refer to each other, which would keep them until a garbage collection.
+            request.context = None
+        if stateless:
+            return self._stateless_result(request, row, result)
+        return result if row.shape is None else row.shape(result, revision)
+
+    def _route(self, request: Request) -> Awaitable[Object]:
+        method, params, channel = request.method, request.params, request.channel
+        handler = self._handlers.methods.get(method) or self._handlers.fallback(method)
+        row = METHODS.get(method, CUSTOM)
+        if handler is None or not (row.stateless if request.revision.stateless else row.in_session):
+            raise MCPError(METHOD_NOT_FOUND, f"Method not found: {quoted(method)}")
+        is_retry = "requestState" in params or "inputResponses" in params
+        if is_retry and row.asks and isinstance(channel, RoundChannel):
+            channel.open_round(request)
+        return channel.run(handler, request)
+
+    async def _through_middleware(self, request: Request) -> Object:
+        result = await self._chain(context_of(request))
+        if not isinstance(result, dict):
+            raise TypeError(
+                f"Middleware must return the result, a dict, not {type(result).__name__}"
+            )
+        return result
+
+    async def _after_middleware(self, ctx: Context[Any]) -> Object:
+        request = request_of(ctx)
+        request.context = ctx
+        if isinstance(request.channel, RoundChannel):
+            request.channel.task = asyncio.current_task()
+        result = await self._route(request)
+        # These are made of the server's own dicts, so a change for one caller would reach them all.
+        if ctx.method.endswith("/list") or METHODS.get(ctx.method, CUSTOM).introduces:
+            result = framing.decode(framing.encode(result), max_depth=1024)
+        return result
+
+    def _stateless_result(self, request: Request, row: Method, result: Object) -> Object:
+        """A new dict, since a handler or middleware may keep the one that it returned."""
+        info = self._definition.info
+        # It goes with every result, so it leaves out icons and descriptions.
+        info = info if row.introduces else {"name": info["name"], "version": info["version"]}
+        meta = {SERVER_INFO_KEY: info}
+        result = result.copy()
+        kind = result.setdefault("resultType", "complete")
+        result["_meta"] = {**own, **meta} if (own := result.get("_meta")) else meta
+        if row.cacheable and kind == "complete":
+            hint = self._definition.cache_hints.get(request.method, _UNCACHED)
+            result.setdefault("ttlMs", hint.ttl_ms)
+            result.setdefault("cacheScope", hint.scope)
+            if isinstance(request.channel, RoundChannel) and request.channel.round is not None:
+                result |= {"ttlMs": 0, "cacheScope": "private"}
+            elif request.personal or request.source.token is not None:
+                result["cacheScope"] = "private"
+        return result
+
+
+def _wrap(call_next: CallNext, layer: Middleware) -> CallNext:
+    return lambda ctx: layer(ctx, call_next)
 
 
 def _malformed(problem: str) -> Refusal:
@@ -77,76 +156,3 @@ def _stateless_revision(meta: Object) -> Revision:
     if meta.get(LOG_LEVEL_KEY) is not None:
         checked_level(meta[LOG_LEVEL_KEY])
     return revision
-
-
-def checked_level(level: Any) -> str:
-    if type(level) is not str or level not in SEVERITY:
-        raise bad_params(f"The log level must be one of {', '.join(SEVERITY)}, not {quoted(level)}")
-    return level
-
-
-async def route(ctx: Context[Any]) -> Object:
-    """The innermost handler, which middleware wraps."""
-    method, params, engine = ctx.method, ctx.params, ctx._host.engine
-    handler = engine.methods.get(method, engine.other_methods)
-    if handler is None or method in ctx._revision.missing_methods:
-        raise MCPError(METHOD_NOT_FOUND, f"Method not found: {quoted(method)}")
-    if ctx._revision.stateless and method in SUBJECTS:
-        ctx._task = asyncio.current_task(ctx._host.loop) or ctx._call.task
-        if ("requestState" in params or "inputResponses" in params) and ctx._round is None:
-            from mcpwire._server.asking import Round
-
-            ctx._round = Round(ctx)
-    try:
-        result = await handler(ctx)
-    except BaseException as error:
-        if ctx._round is None or not ctx._round.unwound or ctx._call.done:
-            if public := _for_client(ctx, error):
-                raise public from error
-            raise
-    else:
-        if ctx._round is None or not ctx._round.unwound:
-            return result
-    finally:
-        if ctx._round is not None:
-            ctx._round.end()
-    ctx._task.uncancel()
-    return ctx._round.input_required()
-
-
-def sole_cause(error: BaseException) -> BaseException:
-    """What a task group wraps, if everything in it was meant for the client."""
-    public = (ToolError, MCPError, ResourceNotFoundError)
-    while isinstance(error, ExceptionGroup) and error.split(public)[1] is None:
-        error = error.exceptions[0]
-    return error
-
-
-def _for_client(ctx: Context[Any], error: BaseException) -> MCPError | None:
-    cause = sole_cause(error)
-    if isinstance(cause, ResourceNotFoundError):
-        uri = ctx.params.get("uri")
-        message = str(cause) or f"Resource not found: {quoted(uri)}"
-        return MCPError(ctx._revision.resource_not_found, message, {"uri": uri})
-    if isinstance(cause, ToolError):
-        return MCPError(INTERNAL_ERROR, str(cause))
-    if isinstance(cause, MCPError) and cause.code == RESOURCE_NOT_FOUND:
-        return MCPError(ctx._revision.resource_not_found, cause.message, cause.data)
-    return cause if isinstance(cause, MCPError) and cause is not error else None
-
-
-def _stateless_result(ctx: Context[Any], result: Object) -> Object:
-    engine = ctx._host.engine
-    kind = result.setdefault("resultType", "complete")
-    info = engine.info if ctx.method == "server/discover" else engine.identity
-    meta = {SERVER_INFO_KEY: info}
-    result["_meta"] = {**own, **meta} if (own := result.get("_meta")) else meta
-    if ctx.method in CACHEABLE and kind == "complete":
-        hint = engine.cache_hints.get(ctx.method, _UNCACHED)
-        result.setdefault("ttlMs", hint.ttl_ms)
-        result.setdefault("cacheScope", hint.scope)
-        if ctx._round is not None:
-            result["ttlMs"] = 0
-        if ctx._round is not None or ctx._personal or ctx.access_token is not None:
-            result["cacheScope"] = "private"
-    return result

@@ -14,8 +14,10 @@ from pydantic.fields import FieldInfo
 from mcpwire._protocol import framing
 from mcpwire._protocol.framing import Object
 from mcpwire._server.arguments import booleans_for_numbers, is_plain, may_be_text
-from mcpwire._server.context import IN_WORKER, Context
+from mcpwire._server.asking import IN_WORKER
+from mcpwire._server.context import Context, context_of
 from mcpwire._server.hints import alternatives, hints_of, is_subclass, layers, typed_dict
+from mcpwire._server.request import Request
 from mcpwire._server.schemas import compile_schema, describe, join_problems, problems_of, schema_of
 from mcpwire.errors import MCPError
 
@@ -175,7 +177,7 @@ class Signature:
         self._validate = validate
         return schema
 
-    def bind(self, arguments: Object, ctx: Context[Any] | None) -> Object:
+    def bind(self, arguments: Object, request: Request | None) -> Object:
         for name in self.never_text:
             # Hosts send lists, objects and numbers as JSON inside a string.
             if type(text := arguments.get(name)) is str:
@@ -183,8 +185,8 @@ class Signature:
                     if isinstance(value := framing.decode(text.encode()), self._decoded):
                         arguments = {**arguments, name: value}
         bound = self._validate(arguments)
-        if self.context_name is not None:
-            bound[self.context_name] = ctx
+        if self.context_name is not None and request is not None:
+            bound[self.context_name] = context_of(request)
         return bound
 
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from mcpwire._protocol.codes import bad_params
-from mcpwire._protocol.framing import Object
-from mcpwire._server.catalog import Catalog, Entry, arguments_of
-from mcpwire._server.context import Context
+from mcpwire._protocol.framing import Object, from_model
+from mcpwire._server.catalog import Catalog, Entry
 from mcpwire._server.functions import BadArguments, Signature, as_async
+from mcpwire._server.request import Request
 from mcpwire._server.results import to_block
 from mcpwire._server.tools import CommonOptions, check_options, common_listing
 from mcpwire.types import GetPromptResult, PromptMessage
@@ -29,21 +29,21 @@ class Prompt(Entry):
 
 
 class Prompts(Catalog[Prompt]):
-    async def render(self, ctx: Context[Any]) -> Object:
-        prompt = self.get(ctx.params.get("name"), ctx)
+    async def render(self, request: Request) -> Object:
+        prompt = self.get(request.params.get("name"), request)
         # A host's form sends "" for a field left blank, which is no number or list.
         given = {
             name: value
-            for name, value in arguments_of(ctx).items()
+            for name, value in request.arguments().items()
             if value != "" or name not in prompt.signature.never_text
         }
         try:
-            arguments = prompt.signature.bind(given, ctx)
+            arguments = prompt.signature.bind(given, request)
         except BadArguments as error:
             raise bad_params(f"Invalid arguments for {prompt.key}: {error}") from None
         value = await prompt.run(**arguments)
         if isinstance(value, GetPromptResult):
-            return value._wire()
+            return from_model(value)
         items = value if isinstance(value, list | tuple) else [value]
         result: Object = {"messages": [_to_message(item) for item in items]}
         if "description" in prompt.listing:
@@ -55,5 +55,5 @@ def _to_message(item: Any) -> Object:
     if isinstance(item, dict) and "role" in item:
         item = PromptMessage.model_validate(item)
     if isinstance(item, PromptMessage):
-        return item._wire()
+        return from_model(item)
     return {"role": "user", "content": to_block(item)}

@@ -11,8 +11,8 @@ from mcpwire._protocol.codes import bad_params
 from mcpwire._protocol.framing import Object
 from mcpwire._push.watchers import Watcher
 from mcpwire._server.catalog import Catalog, Entry
-from mcpwire._server.context import Context
 from mcpwire._server.functions import BadArguments, Signature, as_async
+from mcpwire._server.request import Request
 from mcpwire._server.results import guess_mime_type, resource_result
 from mcpwire._server.templates import Template, checked_uri
 from mcpwire._server.tools import CommonOptions, check_options, common_listing
@@ -66,35 +66,31 @@ class Resources:
     def catalog_for(self, uri: str) -> Catalog[Resource]:
         return self.templates if "{" in uri else self.fixed
 
-    def find(self, uri: str, ctx: Context[Any]) -> tuple[Resource, dict[str, str]] | None:
+    def find(self, uri: str, request: Request) -> tuple[Resource, dict[str, str]] | None:
         """The resource at `uri`, and its variables. Refuses a caller without its scopes."""
         for spelling in (uri, _ESCAPED_BY_CLIENTS.sub(lambda found: unquote(found[0]), uri)):
             if spelling in self.fixed.entries:
-                return self.fixed.get(spelling, ctx), {}
+                return self.fixed.get(spelling, request), {}
         for resource in list(self.templates.entries.values()):
             if (values := resource.template.match(uri)) is not None:
-                ctx._require_scopes(resource.scopes)
-                return resource, values
+                return self.templates.get(resource.key, request), values
         return None
 
-    async def read(self, ctx: Context[Any]) -> Object:
-        uri = checked_uri(ctx.params.get("uri"))
-        if (found := self.find(uri, ctx)) is None:
+    async def read(self, request: Request) -> Object:
+        uri = checked_uri(request.params.get("uri"))
+        if (found := self.find(uri, request)) is None:
             raise ResourceNotFoundError
         resource, values = found
         try:
-            arguments = resource.signature.bind(values, ctx)
+            arguments = resource.signature.bind(values, request)
         except BadArguments as error:
             raise bad_params(f"Invalid values for {resource.key}: {error}") from None
         result = resource_result(uri, await resource.run(**arguments), resource.mime_type)
-        if resource.cache is not None and ctx._revision.stateless:
+        if resource.cache is not None and request.revision.stateless:
             result |= {"ttlMs": resource.cache.ttl_ms, "cacheScope": resource.cache.scope}
         return result
 
-    async def admit(self, uri: str, ctx: Context[Any]) -> None:
-        self.find(uri, ctx)
-
-    def add_watcher(self, uri: str, function: Callable[..., Any]) -> None:
+    def add_watcher(self, uri: str, function: Callable[..., Any]) -> Template:
         if not inspect.isasyncgenfunction(function):
             raise TypeError("it must be an async generator, which yields at each change")
         if uri in self._watchers:
@@ -104,6 +100,12 @@ class Resources:
         if signature.context_name is not None:
             raise TypeError("it serves many clients, so it has no Context")
         self._watchers[uri] = (template, signature, function)
+        return template
+
+    def remove_watcher(self, uri: str) -> Template:
+        if uri not in self._watchers:
+            raise KeyError(f"No watcher of {uri!r} is registered")
+        return self._watchers.pop(uri)[0]
 
     def find_watcher(self, uri: str) -> Watcher | None:
         exact = [self._watchers[uri]] if uri in self._watchers else []

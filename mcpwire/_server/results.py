@@ -13,7 +13,7 @@ from pydantic_core import PydanticSerializationError, SchemaSerializer, core_sch
 
 from mcpwire._protocol import framing
 from mcpwire._protocol.adapt import wrap_schema
-from mcpwire._protocol.framing import EncodeError, Object
+from mcpwire._protocol.framing import EncodeError, Object, from_model
 from mcpwire._server.hints import alternatives, is_subclass
 from mcpwire._server.schemas import compile_schema, describe, schema_of
 from mcpwire.types import (
@@ -65,8 +65,7 @@ def _refuse_non_finite(value: Any, path: str) -> None:
 
 def to_block(value: Any) -> Object:
     if isinstance(value, BLOCKS):
-        block: Object = value._wire()  # type: ignore[attr-defined]
-        return block
+        return from_model(value)
     return text_block(to_json(value)[1])
 
 
@@ -78,9 +77,9 @@ def infer_result(value: Any, *, structured: bool = True) -> Object:
         return {"content": []}
     if isinstance(value, CallToolResult):
         if value.structured_content is None:
-            return value._wire()
+            return from_model(value)
         data = to_json(value.structured_content)[0]
-        return value._wire() | {"structuredContent": data}
+        return from_model(value) | {"structuredContent": data}
     items = value if isinstance(value, list | tuple) else [value]
     if any(isinstance(item, BLOCKS) for item in items):
         return {"content": [to_block(item) for item in items]}
@@ -137,10 +136,12 @@ class Output:
             return infer_result(value, structured=self._structured)
         if isinstance(value, CallToolResult):
             if value.is_error:
-                return value._wire()
+                return from_model(value)
             inner = value.structured_content
             inner = inner.get("result") if self._wrapped and isinstance(inner, dict) else inner
-            return value._wire() | {"structuredContent": self.result(inner)["structuredContent"]}
+            return from_model(value) | {
+                "structuredContent": self.result(inner)["structuredContent"]
+            }
         doubtful = self._adapter is None
         if self._adapter is None:
             plain, text = to_json(value)
@@ -176,10 +177,10 @@ _CONTENTS = (TextResourceContents, BlobResourceContents)
 
 def resource_result(uri: str, value: Any, mime_type: str | None) -> Object:
     if isinstance(value, ReadResourceResult):
-        return value._wire()
+        return from_model(value)
     items = value if isinstance(value, list | tuple) else [value]
     if items and all(isinstance(item, _CONTENTS) for item in items):
-        return {"contents": [item._wire() for item in items]}
+        return {"contents": [from_model(item) for item in items]}
     if isinstance(value, str):
         default, body = "text/plain", {"text": value}
     elif isinstance(value, bytes | bytearray | memoryview):

@@ -5,10 +5,7 @@ import functools
 import hashlib
 import time
 from collections.abc import Sequence
-
-from cryptography.fernet import Fernet, InvalidToken, MultiFernet
-from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from typing import Any
 
 from mcpwire._protocol import framing
 from mcpwire._protocol.codes import bad_params
@@ -18,7 +15,12 @@ _FORMAT = "v1."
 
 
 @functools.lru_cache(maxsize=16)
-def _cipher(secret: str) -> Fernet:
+def _cipher(secret: str) -> Any:
+    # Loaded here, so that a server that asks nothing does not wait for it at start.
+    from cryptography.fernet import Fernet
+    from cryptography.hazmat.primitives.hashes import SHA256
+    from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
     key = HKDF(SHA256(), 32, salt=None, info=b"mcpwire request state").derive(secret.encode())
     return Fernet(base64.urlsafe_b64encode(key))
 
@@ -27,12 +29,16 @@ def fingerprint(*values: object) -> str:
     return hashlib.sha256(framing.encode(values, sort_keys=True)).hexdigest()[:32]
 
 
-def seal(state: Object, binding: str, secrets: Sequence[str], lifetime: float) -> str:
-    envelope = {"state": state, "binding": binding, "expires": time.time() + lifetime}
-    return _FORMAT + _cipher(secrets[0]).encrypt(framing.encode(envelope)).decode()
+def seal(state: Object, binding: str, sent: str, secrets: Sequence[str], lifetime: float) -> str:
+    """`binding` names the request as its handler got it, and `sent` as it was before middleware."""
+    envelope = {"state": state, "binding": binding, "sent": sent, "expires": time.time() + lifetime}
+    token: bytes = _cipher(secrets[0]).encrypt(framing.encode(envelope))
+    return _FORMAT + token.decode()
 
 
-def unseal(sealed: object, binding: str, secrets: Sequence[str]) -> Object:
+def unseal(sealed: object, binding: str, sent: str, secrets: Sequence[str]) -> Object:
+    from cryptography.fernet import InvalidToken, MultiFernet
+
     if not isinstance(sealed, str) or not sealed.startswith(_FORMAT):
         raise bad_params("The requestState was not issued by this server")
     token = sealed.removeprefix(_FORMAT).encode()
@@ -44,7 +50,8 @@ def unseal(sealed: object, binding: str, secrets: Sequence[str]) -> Object:
     except (InvalidToken, ValueError):
         raise bad_params("The requestState was altered, or sealed with another key") from None
     envelope = framing.decode(plain, max_depth=1024)
-    if envelope["binding"] != binding:
+    # Either will do: middleware may add a random value, and `sent` is optional in this format.
+    if envelope["binding"] != binding and envelope.get("sent") != sent:
         raise bad_params("The requestState belongs to another caller or another request")
     if envelope["expires"] < time.time():
         raise bad_params("The requestState has expired; send the request again without it")

@@ -1,20 +1,17 @@
 """A span and a duration for each request, named by OpenTelemetry's conventions for MCP."""
 
 import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Container
 
 from opentelemetry import context, metrics, propagate, trace
 
 from mcpwire._protocol.codes import INTERNAL_ERROR
 from mcpwire._protocol.framing import Object
-from mcpwire._server.context import Context
+from mcpwire._protocol.methods import CUSTOM, METHODS
+from mcpwire._server.request import Handler, Request
 from mcpwire._version import __version__
 from mcpwire.errors import MCPError
 
-if TYPE_CHECKING:
-    from mcpwire._server.middleware import Handler
-
-_NAMED = {"tools/call": "gen_ai.tool.name", "prompts/get": "gen_ai.prompt.name"}
 _CARRIED = ("traceparent", "tracestate", "baggage")
 # A handler-table server gives a result for any name, even one that a client made up.
 _MAX_LABELLED_NAMES = 1000
@@ -28,7 +25,9 @@ def is_configured() -> bool:
 
 
 class Telemetry:
-    def __init__(self) -> None:
+    def __init__(self, methods: Container[str], call_next: Handler) -> None:
+        self._methods = methods
+        self._call_next = call_next
         self._names: set[str] = set()
         self._tracer = trace.get_tracer("mcpwire", __version__)
         self._duration = metrics.get_meter("mcpwire", __version__).create_histogram(
@@ -38,25 +37,30 @@ class Telemetry:
             explicit_bucket_boundaries_advisory=[0.001, 0.005, 0.02, 0.1, 0.5, 2, 10, 60, 300],
         )
 
-    async def __call__(self, ctx: Context[Any], call_next: "Handler") -> Object:
+    async def __call__(self, request: Request) -> Object:
         # What a client can make up stays out of the labels, whose number must be bounded.
-        method = ctx.method if ctx.method in ctx._host.engine.methods else "_OTHER"
-        labels = {"mcp.method.name": method, "mcp.protocol.version": ctx.protocol_version}
-        subject = {_NAMED[method]: str(ctx.params.get("name"))[:128]} if method in _NAMED else {}
-        carrier = {key: ctx.meta[key] for key in _CARRIED if type(ctx.meta.get(key)) is str}
+        method = request.method if request.method in self._methods else "_OTHER"
+        labels = {"mcp.method.name": method, "mcp.protocol.version": request.revision.version}
+        row = METHODS.get(method, CUSTOM)
+        subject = {row.label: str(request.params.get(row.subject or ""))[:128]} if row.label else {}
+        carrier = {key: request.meta[key] for key in _CARRIED if type(request.meta.get(key)) is str}
         attached = context.attach(propagate.extract(carrier, context.get_current()))
         started = time.perf_counter()
         try:
             with self._tracer.start_as_current_span(
                 " ".join((method, *subject.values())),
                 kind=trace.SpanKind.SERVER,
-                attributes={**labels, **subject, "jsonrpc.request.id": str(ctx.request_id)},
+                attributes={
+                    **labels,
+                    **subject,
+                    "jsonrpc.request.id": str(request.channel.call.id),
+                },
                 # An exception's text may quote arguments.
                 record_exception=False,
                 set_status_on_exception=False,
             ) as span:
                 try:
-                    result = await call_next(ctx)
+                    result = await self._call_next(request)
                     if len(self._names) < _MAX_LABELLED_NAMES:
                         self._names.update(subject.values())
                     if self._names.issuperset(subject.values()):

@@ -8,10 +8,9 @@ from typing import Any, TypedDict
 
 from mcpwire._protocol.framing import EncodeError, Object
 from mcpwire._protocol.headers import check_mirrors, find_mirrors
-from mcpwire._server.catalog import Catalog, Entry, arguments_of
-from mcpwire._server.context import Context
-from mcpwire._server.dispatch import sole_cause
+from mcpwire._server.catalog import Catalog, Entry
 from mcpwire._server.functions import BadArguments, Signature, as_async, name_of, refuse_generator
+from mcpwire._server.request import Request, sole_cause
 from mcpwire._server.results import Output, tool_failure
 from mcpwire.errors import MCPError, ResourceNotFoundError, ToolError
 from mcpwire.types import CacheHint, Icon, ToolAnnotations
@@ -95,20 +94,20 @@ class Tool(Entry):
 
 
 class Tools(Catalog[Tool]):
-    async def call(self, ctx: Context[Any]) -> Object:
-        tool = self.get(ctx.params.get("name"), ctx)
-        arguments = arguments_of(ctx)
-        if tool.mirrors and (headers := ctx._mirrored_headers) is not None:
-            check_mirrors(headers, tool.mirrors, arguments)
-        timeout = tool.timeout or ctx._host.limits.tool_timeout
+    async def call(self, request: Request) -> Object:
+        tool = self.get(request.params.get("name"), request)
+        arguments = request.arguments()
+        if tool.mirrors and request.source.mirrored:
+            check_mirrors(request.source.headers, tool.mirrors, arguments)
+        timeout = tool.timeout or request.runtime.limits.tool_timeout
         try:
-            work = tool.run(**tool.signature.bind(arguments, ctx))
+            work = tool.run(**tool.signature.bind(arguments, request))
             value = await (within(timeout, work) if timeout else work)
             return tool.output.result(value)
         except (Exception, SystemExit) as error:
             return explain_failure(tool.key, error)
         except asyncio.CancelledError as error:
-            if (asyncio.current_task() or ctx._call.task).cancelling():
+            if (asyncio.current_task() or request.channel.call.task).cancelling():
                 raise
             # Not this call but something that the tool awaited was cancelled.
             return explain_failure(tool.key, error)

@@ -4,7 +4,8 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from fnmatch import fnmatchcase
+from typing import Any
 
 from mcpwire.auth import AuthSettings, JWTVerifier, StaticToken, TokenVerifier
 
@@ -43,17 +44,18 @@ class Limits:
             if not (isinstance(value, kind) and 0 < value < math.inf):
                 raise ValueError(f"The limit {field.name} must be {noun} above 0, not {value!r}")
 
-    def _with_environment(self) -> Self:
-        found: dict[str, Any] = {}
-        for field in fields(self):
-            text = _variable(field.name)
-            if text is not None and getattr(self, field.name) == field.default:
-                try:
-                    found[field.name] = int(text) if field.type is int else float(text)
-                except ValueError:
-                    name = f"MCPWIRE_{field.name.upper()}"
-                    raise ValueError(f"{name} must be a plain number, not {text!r}") from None
-        return replace(self, **found)
+
+def _with_environment(limits: Limits) -> Limits:
+    found: dict[str, Any] = {}
+    for field in fields(limits):
+        text = _variable(field.name)
+        if text is not None and getattr(limits, field.name) == field.default:
+            try:
+                found[field.name] = int(text) if field.type is int else float(text)
+            except ValueError:
+                name = f"MCPWIRE_{field.name.upper()}"
+                raise ValueError(f"{name} must be a plain number, not {text!r}") from None
+    return replace(limits, **found)
 
 
 def _variable(name: str) -> str | None:
@@ -88,19 +90,20 @@ class Settings:
     def __init__(
         self,
         *,
-        limits: Limits | None,
-        allowed_hosts: Sequence[str] | None,
-        allowed_origins: Sequence[str] | None,
-        redis: str | None,
-        secret: str | Sequence[str] | None,
-        token_verifier: TokenVerifier | None,
-        auth: AuthSettings | None,
+        limits: Limits | None = None,
+        allowed_hosts: Sequence[str] | None = None,
+        allowed_origins: Sequence[str] | None = None,
+        redis: str | None = None,
+        secret: str | Sequence[str] | None = None,
+        token_verifier: TokenVerifier | None = None,
+        auth: AuthSettings | None = None,
     ) -> None:
-        self.limits = (limits or Limits())._with_environment()
+        self.limits = _with_environment(limits or Limits())
         self.allowed_hosts = _names("allowed_hosts", allowed_hosts) or ()
         self.allowed_origins = _names("allowed_origins", allowed_origins) or ()
-        self.allowed_tools = _names("allowed_tools")
-        self.disallowed_tools = _names("disallowed_tools") or ()
+        self._allowed_tools: tuple[str, ...] = ("*",)
+        self._disallowed_tools: tuple[str, ...] = ()
+        self.narrow_tools(_names("allowed_tools"), _names("disallowed_tools"))
         self.redis = redis or _variable("redis")
         # An empty one, as from an unset variable, must not become a key that anyone can guess.
         self.secrets = tuple(filter(None, _names("secret", secret or None) or ()))
@@ -111,6 +114,11 @@ class Settings:
 
     def narrow_tools(self, allowed: Sequence[str] | None, disallowed: Sequence[str] | None) -> None:
         if allowed is not None:
-            self.allowed_tools = as_tuple(allowed)
+            self._allowed_tools = as_tuple(allowed)
         if disallowed is not None:
-            self.disallowed_tools = as_tuple(disallowed)
+            self._disallowed_tools = as_tuple(disallowed)
+        self.narrows_tools = self._allowed_tools != ("*",) or bool(self._disallowed_tools)
+
+    def hides_tool(self, name: str) -> bool:
+        allowed = any(fnmatchcase(name, pattern) for pattern in self._allowed_tools)
+        return not allowed or any(fnmatchcase(name, pattern) for pattern in self._disallowed_tools)

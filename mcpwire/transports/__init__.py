@@ -1,18 +1,21 @@
 """The transports, and the one function that a new one needs."""
 
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from mcpwire._session.connection import Connection
-
-if TYPE_CHECKING:
-    from mcpwire._front.base import BaseServer
+from mcpwire._runtime.connection import Connection
+from mcpwire._runtime.runtime import Runtimes
+from mcpwire._runtime.source import Trusted
 
 __all__ = ["serve_connection"]
 
 
+class _Server(Protocol):
+    _runtimes: Runtimes
+
+
 async def serve_connection(
-    server: "BaseServer",
+    server: _Server,
     incoming: AsyncIterable[bytes],
     send: Callable[[bytes], Awaitable[None]],
 ) -> None:
@@ -30,5 +33,5 @@ async def serve_connection(
         for data in batch:
             await send(data)
 
-    async with server._engine.running() as host:
-        await Connection(host).run(messages(), write, linger=host.limits.stdin_grace)
+    async with server._runtimes.running() as runtime:  # noqa: SLF001
+        await Connection(runtime, Trusted()).run(messages(), write, runtime.limits.stdin_grace)

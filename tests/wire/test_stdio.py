@@ -23,7 +23,7 @@ pytestmark = pytest.mark.anyio
 ON_THREADS = [
     sys.executable,
     "-c",
-    "from mcpwire.transports import _pipes; _pipes._is_pollable = lambda fd: False\n"
+    "from mcpwire.transports._stdio import pipes; pipes._is_pollable = lambda fd: False\n"
     "from tests.behaviour.server import build; build().run()",
 ]
 APP = """

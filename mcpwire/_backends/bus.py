@@ -1,0 +1,63 @@
+"""How the processes of one server speak to each other."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from enum import StrEnum
+
+from mcpwire._protocol.framing import Object
+
+
+class Op(StrEnum):
+    """Workers of two releases run side by side, so a name and its fields never change."""
+
+    # Broadcast. A process ignores one that it does not know.
+    UPDATED = "updated"  # topics, all: these resources or lists changed
+    NOTIFY = "notify"  # data: a notification for every session
+    CHANGED = "changed"  # session, changes: fields of a session's record changed
+    DELETED = "deleted"  # session: it has ended
+    CANCEL = "cancel"  # session, id: cancel this call, wherever it runs
+    # Asked of one process. It answers one that it does not know with an error.
+    SSE = "sse"  # session, message, headers, token: a POST for an SSE stream that it holds
+    DELIVER = "deliver"  # session, message: the answer to a question that it put to the client
+    READ = "read"  # session, stream, after, reader, wait: events of a stream that it ran
+    # The envelopes in which those travel.
+    ASK = "ask"  # ticket, name, payload
+    ANSWER = "answer"  # ticket, and a result or an error
+
+
+class NodeGone(Exception):
+    """The process that a message belongs to does not answer."""
+
+
+class Bus(ABC):
+    # Whether there may be other processes.
+    shared: bool
+
+    def __init__(self, secret: str) -> None:
+        self.node = secrets.token_hex(6)
+        # The request-state keys that every process knows, the current one first.
+        self.secrets = [secret]
+        # What to do with another process's broadcast, and with its question.
+        self.listeners: dict[Op, Callable[[Object], None]] = {}
+        self.responders: dict[Op, Callable[[Object], Awaitable[Object]]] = {}
+        # Called when broadcasts may have been missed.
+        self.on_resync: list[Callable[[], None]] = []
+
+    @abstractmethod
+    async def broadcast(self, op: Op, payload: Object) -> None:
+        """Tell every other process."""
+
+    @abstractmethod
+    async def ask(self, node: str, op: Op, payload: Object) -> Object:
+        """Returns that process's result, or raises its error."""
+
+
+class LocalBus(Bus):
+    shared = False
+
+    async def broadcast(self, op: Op, payload: Object) -> None:
+        pass
+
+    async def ask(self, node: str, op: Op, payload: Object) -> Object:
+        raise NodeGone

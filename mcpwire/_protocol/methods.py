@@ -1,0 +1,55 @@
+"""What the protocol says of each method. An extension adds rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mcpwire._protocol import adapt
+from mcpwire._protocol.framing import Object
+from mcpwire._protocol.revisions import Revision
+
+
+@dataclass(frozen=True, slots=True)
+class Method:
+    # Its eras: whether it exists in a session, and whether it exists without one.
+    in_session: bool = True
+    stateless: bool = True
+    # The parameter that says what it is about, which the `Mcp-Name` header mirrors.
+    subject: str | None = None
+    # The attribute under which OpenTelemetry's conventions record that parameter.
+    label: str | None = None
+    # Whether a stateless client may be asked something during it.
+    asks: bool = False
+    # Whether it stays open to carry notifications of its own, and no logs.
+    long_lived: bool = False
+    cacheable: bool = False
+    # Whether its result tells who the server is and what it offers.
+    introduces: bool = False
+    # For a list: the key of its result that holds the entries.
+    entries: str | None = None
+    # Rewrites its result for an older revision.
+    shape: Callable[[Object, Revision], Object] | None = None
+
+
+CUSTOM = Method()
+METHODS = {
+    "initialize": Method(stateless=False, introduces=True),
+    "ping": Method(stateless=False),
+    "logging/setLevel": Method(stateless=False),
+    "resources/subscribe": Method(stateless=False),
+    "resources/unsubscribe": Method(stateless=False),
+    "server/discover": Method(in_session=False, cacheable=True, introduces=True),
+    "subscriptions/listen": Method(in_session=False, long_lived=True),
+    "tools/list": Method(cacheable=True, entries="tools", shape=adapt.tool_list),
+    "prompts/list": Method(cacheable=True, entries="prompts"),
+    "resources/list": Method(cacheable=True, entries="resources"),
+    "resources/templates/list": Method(cacheable=True, entries="resourceTemplates"),
+    "tools/call": Method(
+        subject="name", label="gen_ai.tool.name", asks=True, shape=adapt.tool_result
+    ),
+    "prompts/get": Method(
+        subject="name", label="gen_ai.prompt.name", asks=True, shape=adapt.prompt
+    ),
+    "resources/read": Method(subject="uri", asks=True, cacheable=True),
+    "completion/complete": Method(),
+}
+LISTS = {name: row.entries for name, row in METHODS.items() if row.entries}

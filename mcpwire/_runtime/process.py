@@ -1,0 +1,214 @@
+"""The process around a server: its event loop, the signals that stop it, and how it exits."""
+
+import asyncio
+import contextlib
+import contextvars
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Coroutine, Iterator
+from types import FrameType
+from typing import Any
+
+from mcpwire._runtime.runtime import Runtime
+
+# Set in the scope of each request that is mcpwire's, to tell its connections from the app's.
+MARK = "mcpwire"
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+# At the end, neither a thread nor a client that makes no progress for this long is waited for.
+_STUCK_SECONDS = 1
+# Higher is hardly faster, and lets the garbage of failed calls, with their arguments, pile up.
+_YOUNG_OBJECTS = 10_000
+
+
+def run(main: Coroutine[Any, Any, None]) -> None:
+    """Run a server that has the process to itself."""
+    calm_collector()
+    runner, failure = asyncio.Runner(loop_factory=new_event_loop), None
+    with leaving_stuck_threads():
+        try:
+            with contextlib.suppress(KeyboardInterrupt):
+                runner.run(main)
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            # Closing a loop waits for its tasks and threads, and a cancelled tool may never end.
+            timer = threading.Timer(_STUCK_SECONDS, _report_and_exit, [failure])
+            timer.daemon = True
+            timer.start()
+            try:
+                runner.close()
+            finally:
+                timer.cancel()
+
+
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    if sys.platform == "win32":
+        return asyncio.new_event_loop()
+    import uvloop
+
+    return uvloop.new_event_loop()
+
+
+def calm_collector() -> None:
+    """By default it runs in the middle of every batch of calls or notices, and finds nothing.
+
+    What it then sees alive it promotes, until each fan-out pays for a scan of all subscribers.
+    """
+    young, *older = gc.get_threshold()
+    if 0 < young < _YOUNG_OBJECTS:
+        gc.set_threshold(_YOUNG_OBJECTS, *older)
+
+
+def exit_after(wait: Callable[[], int | None], seconds: float) -> None:
+    """End the process so long after `wait` has returned a status, even if the loop is blocked."""
+
+    def watch() -> None:
+        if (status := wait()) is not None:
+            time.sleep(seconds)
+            os._exit(status)
+
+    threading.Thread(target=watch, name="mcpwire-exit", daemon=True).start()
+
+
+def _report_and_exit(failure: BaseException | None) -> None:
+    if isinstance(failure, Exception):
+        traceback.print_exception(failure)
+    elif isinstance(failure, SystemExit) and isinstance(failure.code, str):
+        print(failure.code, file=sys.stderr)
+    exit_after(lambda: _status_of(failure), 0)
+
+
+def _status_of(failure: BaseException | None) -> int:
+    if isinstance(failure, SystemExit):
+        return failure.code if isinstance(failure.code, int) else int(failure.code is not None)
+    return int(isinstance(failure, Exception))
+
+
+@contextlib.contextmanager
+def leaving_stuck_threads() -> Iterator[None]:
+    """Python's exit waits for worker threads, and a cancelled tool may never leave its own.
+
+    A server that has failed does not wait for the program's own threads either.
+    """
+    status = 0
+
+    def stuck() -> int | None:
+        threading.main_thread().join()
+        time.sleep(_STUCK_SECONDS)
+        left = [each for each in threading.enumerate() if each.is_alive()]
+        workers = any(each.name.startswith(("AnyIO", "asyncio_")) for each in left)
+        return status if workers or (status and not all(each.daemon for each in left)) else None
+
+    try:
+        yield
+    except BaseException as error:
+        status = _status_of(error)
+        raise
+    finally:
+        exit_after(stuck, 0)
+
+
+@contextlib.contextmanager
+def draining_at_sigterm(runtime: Runtime) -> Iterator[None]:
+    """For a server that has no ASGI server around it."""
+    with contextlib.ExitStack() as stack:
+        # Windows has no such signal, and only the main thread can take one.
+        with contextlib.suppress(NotImplementedError, RuntimeError, ValueError):
+            runtime.loop.add_signal_handler(signal.SIGTERM, runtime.drain)
+            stack.callback(runtime.loop.remove_signal_handler, signal.SIGTERM)
+        yield
+
+
+def drain_before_asgi_server(runtime: Runtime) -> None:
+    """ASGI servers wait for open connections before they tell an app to stop.
+
+    A stream that nobody ends would hold them for ever, so the app listens for the same signals.
+    """
+    if threading.current_thread() is threading.main_thread():
+        installed = [h for h in map(signal.getsignal, _SIGNALS) if isinstance(h, _Handler)]
+        (installed[0] if installed else _Handler()).add(runtime)
+
+
+class _Handler:
+    """Stands in front of the ASGI server's handlers, for all the runtimes of the main thread."""
+
+    def __init__(self) -> None:
+        self._runtimes: set[Runtime] = set()
+        self._previous: dict[int, Any] = {}
+        self._signalled = False
+        self._held: list[int] = []
+        for number in _SIGNALS:
+            previous = signal.getsignal(number)
+            # With no handler of the server's there is no orderly shutdown to take part in.
+            if callable(previous) and previous is not signal.default_int_handler:
+                self._previous[number] = previous
+                signal.signal(number, self)
+        # sse-starlette finds uvicorn through this name, for the app's own streams.
+        self.__self__: Any = getattr(self._previous.get(signal.SIGTERM), "__self__", None)
+        ancestors = type(self.__self__).__mro__
+        self._under_uvicorn = any(each.__module__.startswith("uvicorn.") for each in ancestors)
+
+    def add(self, runtime: Runtime) -> None:
+        if runtime not in self._runtimes:
+            self._runtimes.add(runtime)
+            runtime.on_stop.append(lambda: self._remove(runtime))
+            if self._signalled:
+                runtime.drain()
+
+    def _remove(self, runtime: Runtime) -> None:
+        self._runtimes.discard(runtime)
+        for number, previous in self._previous.items():
+            if not self._runtimes and signal.getsignal(number) is self:
+                with contextlib.suppress(ValueError):
+                    signal.signal(number, previous)
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        loops = [runtime.loop for runtime in self._runtimes if runtime.loop.is_running()]
+        first, self._signalled = not self._signalled, True
+        if first and loops:
+            loops[0].call_soon_threadsafe(self._drain, context=contextvars.Context())
+        # uvicorn would at once cut WebSockets, and refuse the answers that calls are waiting for.
+        # It hears of the signal after the drain, or at a second Ctrl-C.
+        hold = self._under_uvicorn and loops and (first or (self._held and number != signal.SIGINT))
+        self._held.append(number)
+        if not hold:
+            self._release()
+
+    def _drain(self) -> None:
+        loop = asyncio.get_running_loop()
+        runtimes = [runtime for runtime in self._runtimes if runtime.loop is loop]
+        deadline = loop.time() + max((each.limits.shutdown_grace for each in runtimes), default=0)
+
+        def drained(_: object) -> None:
+            self._release()
+            # Another ASGI server, or a uvicorn that has changed, waits out its own timeout.
+            with contextlib.suppress(AttributeError):
+                _abort_stalled(self.__self__.server_state.connections, deadline)
+
+        drains = asyncio.gather(*(each.drain() for each in runtimes), return_exceptions=True)
+        drains.add_done_callback(drained)
+
+    def _release(self) -> None:
+        held, self._held = self._held, []
+        for number in held:
+            self._previous[number](number, None)
+
+
+def _abort_stalled(connections: Any, deadline: float, before: dict[Any, int] | None = None) -> None:
+    """uvicorn waits for ever to flush a connection, and ASGI has no way to abort one."""
+    loop, unsent = asyncio.get_running_loop(), {}
+    for connection in list(connections):
+        if MARK in (getattr(connection, "scope", None) or ()):
+            size = connection.transport.get_write_buffer_size()
+            if before is not None and (before.get(connection) == size or loop.time() > deadline):
+                connection.transport.abort()
+            else:
+                unsent[connection] = size
+    if unsent:
+        loop.call_later(_STUCK_SECONDS, _abort_stalled, connections, deadline, unsent)

@@ -1,0 +1,286 @@
+"""A server at work: its lifespan, sessions, subscribers and bus, on each loop that runs it."""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+import secrets
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+from mcpwire._backends.bus import Bus, LocalBus, Op
+from mcpwire._backends.sessions import MemorySessions, SessionStore
+from mcpwire._protocol.codes import unavailable
+from mcpwire._protocol.framing import Object
+from mcpwire._push.hub import Hub
+from mcpwire._push.watchers import Watcher, Watchers
+from mcpwire._session.peer import Call, unwinding
+from mcpwire._session.settings import Settings
+from mcpwire.errors import MCPError
+
+if TYPE_CHECKING:
+    from mcpwire._backends.publisher import Publisher
+
+logger = logging.getLogger("mcpwire")
+
+# Answers one call of a session.
+Dispatch: TypeAlias = Callable[[Any, Call], Awaitable[Object]]
+
+# How long cancelled tasks get to run their `finally` blocks.
+_UNWIND_SECONDS = 1
+
+
+class _Session(Protocol):
+    async def wind_down(self, grace: float) -> None: ...
+    def close(self, reason: str) -> None: ...
+
+
+class Runtime:
+    """A server on one event loop. It is all that a transport knows of the server."""
+
+    dispatch: Dispatch
+
+    def __init__(self, runtimes: "Runtimes") -> None:
+        self.name = runtimes.name
+        self.settings = runtimes.settings
+        self.limits = self.settings.limits
+        self.loop = asyncio.get_running_loop()
+        # What the lifespan yielded, and what it raised.
+        self.state: Any = None
+        self.failure: Exception | None = None
+        self.ready = self.closing = False
+        self.holders = 0
+        # Started by a request, with no lifespan of the app to end it.
+        self.unheld = False
+        self.sessions: set[_Session] = set()
+        # What ends each open `subscriptions/listen`, and its session.
+        self.listens: dict[asyncio.Future[None], _Session] = {}
+        # What transports keep for as long as the runtime lives.
+        self.extensions: dict[type, Any] = {}
+        self.on_stop: list[Callable[[], None]] = []
+        self.hub = Hub(self.loop, Watchers(runtimes.find_watcher, self.spawn))
+        self.bus: Bus = LocalBus(runtimes.secret)
+        self.session_store: SessionStore = runtimes.session_store
+        self._runtimes = runtimes
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._drain: asyncio.Task[None] | None = None
+        self._settled = asyncio.Event()
+        self._stopping = asyncio.Event()
+        # A task of its own lets the lifespan begin and end in one task, whoever starts it.
+        self._life = self.loop.create_task(self._live(), context=contextvars.Context())
+
+    @property
+    def secrets(self) -> Sequence[str]:
+        return self.settings.secrets or self.bus.secrets
+
+    async def _live(self) -> None:
+        async with contextlib.AsyncExitStack() as connections:
+            try:
+                if self.settings.redis:
+                    await self._join_others(self.settings.redis, connections)
+                async with self._runtimes.lifespan() as self.state:
+                    self.dispatch = self._runtimes.new_dispatch()
+                    self.ready = True
+                    self._settled.set()
+                    # A loop that closes cancels this task. The lifespan still ends as usual.
+                    with contextlib.suppress(asyncio.CancelledError):
+                        await self._stopping.wait()
+                    await self._stop()
+            except Exception as error:
+                self.failure = error
+                if self.ready:
+                    logger.exception("The lifespan of %s failed", self.name)
+            finally:
+                self.closing = True
+                self._settled.set()
+                # After a shutdown signal, a late request must be refused, not start it anew.
+                if not (self.unheld and self._stopping.is_set()):
+                    self._runtimes.forget(self)
+                await self._stop()
+
+    async def _join_others(self, url: str, connections: contextlib.AsyncExitStack) -> None:
+        """Puts the Redis forms of the bus and the stores in place of those in memory."""
+        publisher, hub = self._runtimes.publisher, self.hub
+        from mcpwire._backends.redis import Database, RedisSessions
+        from mcpwire._backends.redis_bus import RedisBus
+
+        def updated(message: Object) -> None:
+            topics, own = message["topics"], message["from"] == publisher.origin
+            if message["all"]:
+                hub.publish_all()
+            for topic in hub.joined_late.intersection(topics) if own else topics:
+                hub.publish(topic)
+
+        database = Database(url, self.name)
+        connections.push_async_callback(publisher.flush_at_stop)
+        connections.push_async_callback(database.client.aclose)
+        self.bus = bus = RedisBus(database, self.spawn)
+        self.session_store = RedisSessions(database, bus.node, self.limits.session_idle_timeout)
+        bus.listeners[Op.UPDATED] = updated
+        bus.listeners[Op.NOTIFY] = lambda message: hub.broadcast(message["data"].encode())
+        bus.on_resync.append(hub.publish_all)
+        await bus.start()
+
+    async def started(self) -> None:
+        await self._settled.wait()
+        if not self.ready:
+            raise self.failure or RuntimeError("The server was stopped while it started")
+
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
+        """Run background work until the runtime stops, apart from any request's context."""
+        task = self.loop.create_task(work, context=contextvars.Context())
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    def _reap(self, task: "asyncio.Task[Any]") -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            logger.error("Background work failed", exc_info=error)
+
+    def broadcast(self, data: bytes) -> None:
+        async def share() -> None:
+            # The bus has logged that Redis is down.
+            with contextlib.suppress(MCPError):
+                await self.bus.broadcast(Op.NOTIFY, {"data": data.decode()})
+
+        self.hub.broadcast(data)
+        if self.bus.shared:
+            self.spawn(share())
+
+    def end_listens(self, session: _Session | None = None) -> None:
+        """Give the listen requests of one session, or of all, their closing result."""
+        for ending, owner in self.listens.items():
+            if session in (None, owner) and not ending.done():
+                ending.set_result(None)
+
+    def drain(self) -> "asyncio.Task[None]":
+        """Take no new work, let running calls finish within the grace period, close the rest."""
+        if self._drain is None:
+            self.closing = True
+            self._drain = self.spawn(self._wind_down())
+        return self._drain
+
+    async def _wind_down(self) -> None:
+        deadline = self.loop.time() + self.limits.shutdown_grace
+        self.end_listens()
+        while self.sessions:
+            grace = deadline - self.loop.time()
+            await asyncio.gather(*(session.wind_down(grace) for session in list(self.sessions)))
+        if self.unheld:
+            # Nothing else will wait for the lifespan to end, so the drain outlives `_stop()`.
+            self._tasks.discard(self.drain())
+            await self.finish()
+
+    async def finish(self) -> None:
+        self.closing = True
+        self._stopping.set()
+        if not self._settled.is_set():
+            self._life.cancel()
+        await asyncio.wait([self._life])
+
+    async def _stop(self) -> None:
+        self.closing = True
+        for callback in self.on_stop:
+            callback()
+        for session in list(self.sessions):
+            session.close("The server stopped")
+        for task in self._tasks:
+            if not task.cancelling():
+                task.cancel()
+        if tasks := self._tasks | {t for t in list(unwinding) if t.get_loop() is self.loop}:
+            await asyncio.wait(tasks, timeout=_UNWIND_SECONDS)
+
+
+class Runtimes:
+    """Starts and finds a server's runtime on each event loop, and holds what outlives one."""
+
+    def __init__(
+        self,
+        name: str,
+        settings: Settings,
+        lifespan: Callable[[], AbstractAsyncContextManager[Any]],
+        find_watcher: Callable[[str], Watcher | None],
+        new_dispatch: Callable[[], Dispatch],
+    ) -> None:
+        self.name = name
+        self.settings = settings
+        self.lifespan = lifespan
+        self.find_watcher = find_watcher
+        self.new_dispatch = new_dispatch
+        self.session_store = MemorySessions(settings.limits.session_idle_timeout)
+        self.secret = secrets.token_urlsafe(32)
+        # Replaced, never changed, so that any thread can read it.
+        self.all: tuple[Runtime, ...] = ()
+        self._publisher: Publisher | None = None
+        self._lock = threading.Lock()
+
+    def current(self) -> Runtime | None:
+        loop = asyncio.get_running_loop()
+        return next((runtime for runtime in self.all if runtime.loop is loop), None)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[Runtime]:
+        """Keep the server at work on this loop. Any number may hold it at once."""
+        runtime = self.current()
+        if runtime is None or runtime.closing:
+            runtime = self._launch(replacing=runtime)
+        runtime.holders += 1
+        try:
+            await runtime.started()
+            yield runtime
+        finally:
+            runtime.holders -= 1
+            if not runtime.holders and not runtime.unheld:
+                await runtime.finish()
+
+    async def for_request(self) -> Runtime:
+        """This loop's runtime. If nothing holds one, it starts now and lasts until shutdown."""
+        if (runtime := self.current()) is None:
+            runtime = self._launch(replacing=None)
+            runtime.unheld = True
+        try:
+            await runtime.started()
+        except Exception:
+            logger.exception("The server %s failed to start", self.name)
+            raise unavailable("The server failed to start") from None
+        return runtime
+
+    def _launch(self, replacing: Runtime | None) -> Runtime:
+        runtime = Runtime(self)
+        with self._lock:
+            kept = (r for r in self.all if r is not replacing and not r.loop.is_closed())
+            self.all = (*kept, runtime)
+        return runtime
+
+    def forget(self, runtime: Runtime) -> None:
+        with self._lock:
+            self.all = tuple(each for each in self.all if each is not runtime)
+
+    def on_each(self, action: Callable[[Runtime], None]) -> None:
+        """From any thread, have each runtime do this soon on its own loop."""
+        for runtime in self.all:
+            if not runtime.loop.is_closed():
+                runtime.loop.call_soon_threadsafe(action, runtime)
+
+    def publish_here(self, topic: str) -> None:
+        for runtime in self.all:
+            runtime.hub.publish(topic)
+
+    def publish(self, topic: str) -> None:
+        self.publish_here(topic)
+        if self.settings.redis:
+            self.publisher.publish(topic)
+
+    @property
+    def publisher(self) -> "Publisher":
+        with self._lock:
+            if self._publisher is None:
+                try:
+                    from mcpwire._backends.publisher import Publisher
+                except ImportError:
+                    raise ImportError("Redis needs mcpwire's extra 'redis' (redis-py)") from None
+                self._publisher = Publisher(self.settings.redis or "", self.name)
+            return self._publisher

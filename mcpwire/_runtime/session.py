@@ -1,0 +1,114 @@
+"""The server's view of one client: its calls and, after `initialize`, what it said of itself."""
+
+import asyncio
+import contextlib
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from mcpwire._backends.sessions import Changes
+from mcpwire._protocol import framing
+from mcpwire._protocol.codes import over_limit, shutting_down
+from mcpwire._protocol.framing import Object, RequestId
+from mcpwire._protocol.revisions import ASSUMED, REVISIONS, Revision, claims_stateless
+from mcpwire._runtime.runtime import Runtime
+from mcpwire._session.outbox import Feed, Outbox
+from mcpwire._session.peer import Call, Peer
+from mcpwire.errors import MCPError
+
+# The fields of a session's record.
+CLIENT, LEVEL, TOPIC = "client", "level", "topic:"
+
+
+class Session(Peer):
+    revision: Revision = ASSUMED
+    client: Mapping[str, Any] = {}
+    log_level: str | None = None
+    # Open `subscriptions/listen` requests, and the URIs that they follow.
+    listens = 0
+    listened_uris = 0
+    input_ended = False
+    # False while another process may be the one to deliver this session's notices.
+    following = True
+
+    def __init__(self, runtime: Runtime, outbox: Outbox | None = None) -> None:
+        """`outbox` takes what belongs to no request."""
+        super().__init__(runtime.limits, runtime.loop)
+        self.runtime = runtime
+        self.outbox = outbox or Outbox(runtime.limits.max_queued_bytes)
+
+    def allows_batch(self, batch: list[Any]) -> bool:
+        params = (item.get("params") for item in batch if type(item) is dict)
+        stateless = any(
+            type(each) is dict and claims_stateless(each.get("_meta")) for each in params
+        )
+        return self.revision.batches and not stateless
+
+    @cached_property
+    def feed(self) -> Feed:
+        return Feed(self.outbox)
+
+    @cached_property
+    def ended(self) -> asyncio.Event:
+        return asyncio.Event()
+
+    def handle(self, call: Call) -> Any:
+        return self.runtime.dispatch(self, call)
+
+    def admit(self, call: Call) -> None:
+        limits = self.limits
+        if self.runtime.closing:
+            raise shutting_down()
+        excess = len(self.in_flight) - self.listens - limits.max_in_flight
+        # A host takes a failed ping for a dead server, so pings have as much room again.
+        if excess >= 0 and (call.method != "ping" or excess >= limits.max_in_flight):
+            raise over_limit("Too many requests in flight", "max_in_flight", limits.max_in_flight)
+        if call.outbox.size > limits.max_queued_bytes:
+            raise over_limit("Too many unread replies", "max_queued_bytes", limits.max_queued_bytes)
+
+    def next_id(self) -> RequestId:
+        # The prefix tells any process where the answer belongs.
+        bus = self.runtime.bus
+        return f"{bus.node}.{super().next_id()}" if bus.shared else super().next_id()
+
+    def withdraw(self, request_id: RequestId, outbox: Outbox) -> None:
+        # On HTTP, the stream that carried the question ends with its call.
+        super().withdraw(request_id, self.outbox if outbox.closed else outbox)
+
+    async def update(self, changes: Changes) -> None:
+        self.apply(changes)
+
+    def apply(self, changes: Changes) -> None:
+        for field, value in changes.items():
+            if field.startswith(TOPIC):
+                self._set_topic(field.removeprefix(TOPIC), wanted=value is not None)
+            elif field == LEVEL:
+                self.log_level = value
+            elif field == CLIENT and value is not None:
+                client: Object = framing.decode(value.encode(), self.limits.max_depth)
+                self.client, self.revision = client, REVISIONS[client["protocolVersion"]]
+
+    def _set_topic(self, topic: str, *, wanted: bool) -> None:
+        feed = self.feed
+        if wanted and not self.closed:
+            feed.topics.setdefault(topic, 0)
+            if self.following:
+                self.runtime.hub.add(feed, topic)
+        elif topic in feed.topics:
+            self.runtime.hub.remove(feed, topic)
+            del feed.topics[topic]
+
+    async def wind_down(self, grace: float | None, error: MCPError | None = None) -> None:
+        """Let running calls finish for a while, fail the rest, and close."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(grace):
+                await self.wait_below(1)
+        self.close(error=error or shutting_down())
+
+    def close(self, reason: str = "The client is gone", error: MCPError | None = None) -> None:
+        super().close(reason, error)
+        self.runtime.sessions.discard(self)
+        self.runtime.hub.remove_all(self.feed)
+        self.outbox.close()
+        if "ended" in self.__dict__:
+            self.ended.set()

@@ -1,0 +1,58 @@
+"""Who sent a message, and how it came."""
+
+from collections.abc import Collection, MutableMapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
+
+from mcpwire._protocol import framing
+from mcpwire._protocol.codes import FORBIDDEN, Refusal
+from mcpwire._protocol.headers import Headers
+from mcpwire.auth import AccessToken
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """Plain values and no token, so that work which outlives its request can store it."""
+
+    subject: str | None = None
+    # None for a caller who has shown no token.
+    client_id: str | None = None
+    scopes: Sequence[str] = ()
+    # Holds every scope. Only a transport says so, of a caller who could do it all anyway.
+    trusted: bool = False
+
+    @property
+    def identity(self) -> str:
+        """Names the owner of a session or of request state, and is stored with them."""
+        if self.subject is None and self.client_id is None:
+            return ""
+        return framing.encode([self.subject, self.client_id]).decode()
+
+
+class Source:
+    """How a message came. Unless its transport says more, the caller is anonymous."""
+
+    caller = Caller()
+    token: AccessToken | None = None
+    # Of the HTTP or WebSocket request, if there was one. The scope is for `Context.request`.
+    headers: Headers = MappingProxyType({})
+    scope: MutableMapping[str, Any] | None = None
+    # Set for the stateless form of Streamable HTTP, whose headers mirror the body.
+    mirrored = False
+
+    def identify(self, token: AccessToken) -> None:
+        self.token, self.caller = token, Caller(token.subject, token.client_id, token.scopes)
+
+
+class Trusted(Source):
+    """For whoever launched this process or runs in it."""
+
+    caller = Caller(trusted=True)
+
+
+class InsufficientScope(Refusal):
+    def __init__(self, scopes: Collection[str]) -> None:
+        self.scopes = sorted(scopes)
+        message = f"This needs a token with the scopes: {' '.join(self.scopes)}"
+        super().__init__(403, FORBIDDEN, message, {"requiredScopes": self.scopes})

@@ -1,0 +1,97 @@
+"""What a server is, whether or not it runs, and the methods with which it tells a client so."""
+
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from mcpwire._protocol import framing
+from mcpwire._protocol.codes import bad_params, bad_request
+from mcpwire._protocol.framing import Object
+from mcpwire._protocol.revisions import LATEST_SESSION, REVISIONS, checked_level
+from mcpwire._protocol.topics import LIST_TOPICS
+from mcpwire._runtime.session import CLIENT, LEVEL, TOPIC
+from mcpwire._server import subscriptions
+from mcpwire._server.context import Context
+from mcpwire._server.request import Request
+from mcpwire._server.router import Handlers
+from mcpwire._session.settings import Settings
+from mcpwire.types import CacheHint
+
+CallNext: TypeAlias = Callable[[Context[Any]], Awaitable[Object]]
+Middleware: TypeAlias = Callable[[Context[Any], CallNext], Awaitable[Object]]
+
+# It is kept for as long as the session lasts.
+_MAX_CLIENT_BYTES = 256 * 1024
+
+
+@dataclass(eq=False)
+class Definition:
+    handlers: Handlers
+    info: Object
+    settings: Settings
+    lifespan: Callable[[], contextlib.AbstractAsyncContextManager[Any]]
+    instructions: str | None = None
+    pushes: bool = True
+    extra_capabilities: Object = field(default_factory=dict)
+    cache_hints: Mapping[str, CacheHint] = field(default_factory=dict)
+    middleware: list[Middleware] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        handlers = self.handlers
+        handlers.methods |= {
+            "initialize": self._initialize,
+            "server/discover": self._discover,
+            "ping": _ping,
+            "logging/setLevel": _set_level,
+            "subscriptions/listen": functools.partial(subscriptions.listen, handlers, self.pushes),
+        }
+        if self.pushes:
+            handlers.methods |= {
+                "resources/subscribe": functools.partial(subscriptions.subscribe, handlers),
+                "resources/unsubscribe": subscriptions.unsubscribe,
+            }
+
+    def introduction(self) -> Object:
+        handlers = self.handlers
+        capabilities: Object = {"logging": {}}
+        capabilities |= {kind: {"listChanged": self.pushes} for kind in handlers.lists}
+        if "resources" in capabilities:
+            capabilities["resources"]["subscribe"] = handlers.subscribable
+        if "completion/complete" in handlers.methods:
+            capabilities["completions"] = {}
+        said = {} if self.instructions is None else {"instructions": self.instructions}
+        return {"capabilities": capabilities | self.extra_capabilities, **said}
+
+    async def _discover(self, request: Request) -> Object:
+        return {"supportedVersions": list(REVISIONS), **self.introduction()}
+
+    async def _initialize(self, request: Request) -> Object:
+        params, call = request.params, request.channel.call
+        requested, capabilities = params.get("protocolVersion"), params.get("capabilities") or {}
+        if type(requested) is not str or type(capabilities) is not dict:
+            raise bad_params(
+                'initialize needs a "protocolVersion" string and a "capabilities" object'
+            )
+        if call.reply != call.outbox.reply:
+            raise bad_request("initialize cannot be part of a batch")
+        revision = REVISIONS.get(requested)
+        if revision is None or revision.stateless:
+            revision = LATEST_SESSION
+        agreed = {"protocolVersion": revision.version}
+        said = {**agreed, "capabilities": capabilities, "info": params.get("clientInfo")}
+        if len(client := framing.encode(said)) > _MAX_CLIENT_BYTES:
+            raise bad_params(f"clientInfo and capabilities are over {_MAX_CLIENT_BYTES} bytes")
+        lists = {TOPIC + topic: "1" for topic in LIST_TOPICS.values() if self.pushes}
+        await request.channel.session.update({CLIENT: client.decode(), **lists})
+        return {**agreed, "serverInfo": self.info, **self.introduction()}
+
+
+async def _ping(request: Request) -> Object:
+    return {}
+
+
+async def _set_level(request: Request) -> Object:
+    await request.channel.session.update({LEVEL: checked_level(request.params.get("level"))})
+    return {}

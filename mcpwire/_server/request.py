@@ -1,0 +1,143 @@
+"""One request inside the server: who asks, for what, and the way back to them."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Collection
+from typing import Any, TypeAlias
+
+from mcpwire._protocol import framing
+from mcpwire._protocol.codes import INTERNAL_ERROR, RESOURCE_NOT_FOUND, bad_params, quoted
+from mcpwire._protocol.framing import Object
+from mcpwire._protocol.methods import CUSTOM, METHODS
+from mcpwire._protocol.revisions import CAPABILITIES_KEY, CLIENT_INFO_KEY, LOG_LEVEL_KEY, Revision
+from mcpwire._runtime.session import Session
+from mcpwire._runtime.source import Source
+from mcpwire._session.outbox import Outbox
+from mcpwire._session.peer import Call
+from mcpwire.errors import MCPError, ResourceNotFoundError, ToolError
+
+Handler: TypeAlias = Callable[["Request"], Awaitable[Object]]
+
+
+class Request:
+    # The `Context` that users' code was given for it, if any was.
+    context: Any = None
+    # Whether the result may depend on who asks, which rules out a public cache.
+    personal = False
+
+    def __init__(
+        self,
+        method: str,
+        params: Object,
+        meta: Object,
+        revision: Revision,
+        source: Source,
+        channel: "Channel",
+    ) -> None:
+        self.method = method
+        self.params = params
+        self.meta = meta
+        self.revision = revision
+        self.source = source
+        self.channel = channel
+        self.caller = source.caller
+        self.runtime = channel.session.runtime
+
+    @property
+    def client_capabilities(self) -> Object:
+        if self.revision.stateless:
+            return dict(self.meta[CAPABILITIES_KEY])
+        return dict(self.channel.session.client.get("capabilities", {}))
+
+    @property
+    def client_info(self) -> Object | None:
+        said = self.channel.session.client
+        info = self.meta.get(CLIENT_INFO_KEY) if self.revision.stateless else said.get("info")
+        return info if isinstance(info, dict) else None
+
+    @property
+    def log_level(self) -> str | None:
+        if not self.revision.stateless:
+            return self.channel.session.log_level or "debug"
+        return None if METHODS.get(self.method, CUSTOM).long_lived else self.meta.get(LOG_LEVEL_KEY)
+
+    def arguments(self) -> Object:
+        arguments = self.params.get("arguments")
+        if type(arguments) is dict:
+            return arguments
+        if arguments is None:
+            return {}
+        raise bad_params('"arguments" must be an object')
+
+    def has_scopes(self, scopes: Collection[str]) -> bool:
+        if self.caller.trusted:
+            return True
+        self.personal = True
+        return all(scope in self.caller.scopes for scope in scopes)
+
+    def raise_for_client(self, error: BaseException) -> None:
+        """If the client is meant to read this error, raises it in the form that it is sent."""
+        cause, not_found = sole_cause(error), self.revision.resource_not_found
+        if isinstance(cause, ResourceNotFoundError):
+            uri = self.params.get("uri")
+            message = str(cause) or f"Resource not found: {quoted(uri)}"
+            raise MCPError(not_found, message, {"uri": uri}) from error
+        if isinstance(cause, ToolError):
+            raise MCPError(INTERNAL_ERROR, str(cause)) from error
+        if isinstance(cause, MCPError) and cause.code == RESOURCE_NOT_FOUND:
+            raise MCPError(not_found, cause.message, cause.data) from error
+        if isinstance(cause, MCPError) and cause is not error:
+            raise cause from error
+
+
+def sole_cause(error: BaseException) -> BaseException:
+    """What a task group wraps, if everything in it was meant for the client."""
+    public = (ToolError, MCPError, ResourceNotFoundError)
+    while isinstance(error, ExceptionGroup) and error.split(public)[1] is None:
+        error = error.exceptions[0]
+    return error
+
+
+class Channel(ABC):
+    """The way back to a request's client. Each kind has its own way to ask a question."""
+
+    # Whether the handler was stopped at a question, to be run again with the answer.
+    unwound = False
+
+    def __init__(self, session: Session, call: Call) -> None:
+        self.session = session
+        self.call = call
+
+    @property
+    def outbox(self) -> Outbox:
+        # A notification's POST is over at once, so what follows from it uses the session's stream.
+        return self.session.outbox if self.call.id is None else self.call.outbox
+
+    def send(self, method: str, params: Object | None) -> bool:
+        """Queue a notification, unless the request has ended or cannot carry one."""
+        if can := self.outbox.streams and not self.call.done:
+            self.outbox.send(framing.notification(method, params))
+        return can
+
+    async def notify(self, method: str, params: Object | None) -> None:
+        if self.outbox.full:
+            await self.outbox.room()
+        if self.send(method, params):
+            # A turn for the writer and one for the socket, in case the handler now computes.
+            await asyncio.sleep(0)
+            await asyncio.sleep(0)
+
+    @abstractmethod
+    async def ask(self, request: Request, method: str, params: Object, key: str | None) -> Object:
+        """The client's answer to a question that suits its revision and capabilities."""
+
+    async def run(self, handler: Handler, request: Request) -> Object:
+        """Runs a handler, or the middleware around one, to its result."""
+        try:
+            return await handler(request)
+        except BaseException as error:
+            request.raise_for_client(error)
+            raise
+
+    def expose(self, request: Request) -> None:  # noqa: B027
+        """Called before users' code is shown the request, which it may then change."""

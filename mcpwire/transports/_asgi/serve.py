@@ -1,0 +1,124 @@
+"""Runs the ASGI app on uvicorn, with settings that suit it."""
+
+import contextlib
+import functools
+import math
+import signal
+import socket
+import sys
+from collections.abc import Awaitable, Callable
+from types import FrameType
+from typing import Any
+
+import uvicorn
+from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
+
+from mcpwire._protocol import framing
+from mcpwire._runtime import process
+from mcpwire._runtime.runtime import Runtimes
+from mcpwire._session.settings import Limits
+from mcpwire.transports._asgi import tuning
+from mcpwire.transports._asgi.app import App
+from mcpwire.transports._http.guard import is_loopback
+
+_BACKLOG = 4096
+_FORWARDED = frozenset({b"x-forwarded-for", b"x-forwarded-proto"})
+
+
+def serve(runtimes: Runtimes, host: str, port: int, path: str) -> None:
+    with listen(host, port, runtimes.settings.limits) as listener:
+        run(runtimes, listener, path)
+
+
+def run(
+    runtimes: Runtimes,
+    listener: socket.socket,
+    path: str,
+    started: Callable[[], object] | None = None,
+) -> None:
+    started = started or functools.partial(announce, runtimes, listener, path)
+    limits = runtimes.settings.limits
+    route: Callable[..., Awaitable[None]] = App(runtimes, path, started).route
+
+    def app(scope: Any, receive: Any, send: Any) -> Awaitable[None]:
+        # uvicorn would send every request through its middleware for proxies, at a cost to each.
+        for name, _ in scope.get("headers", ()):
+            if name in _FORWARDED:
+                return proxied(scope, receive, send)
+        return route(scope, receive, send)
+
+    config = uvicorn.Config(
+        app,
+        interface="asgi3",
+        proxy_headers=False,
+        lifespan="on",
+        log_level="warning",
+        access_log=False,
+        server_header=False,
+        backlog=_BACKLOG,
+        timeout_graceful_shutdown=math.ceil(limits.shutdown_grace) + 2,
+        ws_max_size=limits.max_message_bytes,
+        ws_per_message_deflate=False,
+        ws_ping_interval=limits.keepalive_interval,
+        ws_ping_timeout=limits.send_timeout,
+        **tuning.options(),
+    )
+    proxied = ProxyHeadersMiddleware(route, config.forwarded_allow_ips)
+    server = _Uvicorn(config)
+    process.run(server.serve([listener]))
+    if not server.started:
+        # uvicorn has logged why. Its later releases exit with this status themselves.
+        sys.exit(3)
+
+
+class _Uvicorn(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        # Unlike uvicorn's own, this does not raise the signal again: a clean stop exits with 0.
+        self.force_exit = self.should_exit and sig == signal.SIGINT
+        self.should_exit = True
+
+
+def listen(host: str, port: int, limits: Limits) -> socket.socket:
+    _allow_many_sockets()
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # ASGI cannot abort a connection, but with this the kernel ends one that takes no data.
+        milliseconds = min(int(limits.send_timeout * 1000) + 1000, 2**31 - 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+    return listener
+
+
+def _allow_many_sockets() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def announce(runtimes: Runtimes, listener: socket.socket, path: str) -> None:
+    address, port = listener.getsockname()[:2]
+    shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+    base = f"{f'[{shown}]' if ':' in shown else shown}:{port}{path.rstrip('/')}"
+    entry: dict[str, Any] = {"type": "http", "url": f"http://{base}"}
+    if runtimes.settings.verifier is not None:
+        entry["headers"] = {"Authorization": "Bearer ${MCPWIRE_TOKEN}"}
+    lines = [
+        f"Serving {runtimes.name}",
+        f"  Streamable HTTP  http://{base}",
+        f"  WebSocket        ws://{base}",
+        f"  SSE              http://{base}/sse",
+        "For a host's config, such as .mcp.json:",
+        "  " + framing.encode({"mcpServers": {runtimes.name: entry}}).decode(),
+    ]
+    print("\n".join(lines), flush=True)
+    if runtimes.settings.verifier is None and not is_loopback(address):
+        print(
+            f"WARNING: listening on {address} with NO AUTHENTICATION. Anyone who can reach port "
+            f"{port} can call every tool. Set MCPWIRE_TOKEN, or bind to 127.0.0.1.",
+            file=sys.stderr,
+            flush=True,
+        )

@@ -1,0 +1,131 @@
+"""The routes that the three network transports share: guards a request, and picks its transport."""
+
+import asyncio
+from collections.abc import Awaitable
+
+from mcpwire._protocol import framing
+from mcpwire._protocol.codes import INVALID_REQUEST, Refusal, over_limit, shutting_down
+from mcpwire._runtime import process
+from mcpwire._runtime.runtime import Runtime, Runtimes
+from mcpwire._session.settings import Settings
+from mcpwire.errors import MCPError
+from mcpwire.transports._http import (
+    ClientGone,
+    HttpRequest,
+    Response,
+    Socket,
+    Stream,
+    bearer,
+    guard,
+    refusal,
+)
+from mcpwire.transports._http.body import Bodies
+from mcpwire.transports._sse import Sse
+from mcpwire.transports._streamable import Streamable
+from mcpwire.transports._websocket import upgrade
+
+
+def routes(path: str, settings: Settings) -> dict[str, str]:
+    """Each exact path, without its trailing slash, and the `suffix` of the requests to it."""
+    if path and not path.startswith("/"):
+        raise ValueError(f"The path must start with a slash: {path!r}")
+    path = path.rstrip("/")
+    described = [] if settings.verifier is None else bearer.metadata_paths(path, settings)
+    own = {path + suffix: suffix for suffix in ("", "/sse", "/messages")}
+    return own | dict.fromkeys(described, bearer.WELL_KNOWN)
+
+
+class Network:
+    """The network transports' state on one runtime, whichever apps it is mounted in."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        # The requests and streams that are open.
+        self._open = 0
+        bodies = Bodies(runtime)
+        self._streamable = Streamable(runtime, bodies)
+        self._sse = Sse(runtime, bodies)
+        process.drain_before_asgi_server(runtime)
+
+    def answer(self, request: HttpRequest) -> Awaitable[Response | Stream | Socket]:
+        runtime, method, suffix = self.runtime, request.method, request.suffix
+        # While calls wind down, answers must still reach them, and their streams can be resumed.
+        if runtime.closing and not (runtime.sessions and _continues_a_call(request)):
+            raise shutting_down()
+        if self._open >= (limit := runtime.limits.max_connections):
+            raise over_limit("Too many open requests and streams", "max_connections", limit, 503)
+        self._open += 1
+        request.cleanups.append(self._closed)
+        if method == "POST":
+            return (self._sse if suffix == "/messages" else self._streamable).post(request)
+        if method is None:
+            return upgrade(runtime, request)
+        if suffix != "/messages" and b"mcp-session-id" in request.headers:
+            if method == "GET":
+                return self._streamable.get(request)
+            if method == "DELETE":
+                return self._streamable.delete(request)
+        elif method == "GET" and suffix == "/sse":
+            return self._sse.open(request)
+        raise _not_allowed(method)
+
+    def _closed(self) -> None:
+        self._open -= 1
+
+
+class Rules:
+    """What a driver calls: from a request to its answer."""
+
+    def __init__(self, runtimes: Runtimes) -> None:
+        self._runtimes = runtimes
+        # The last one used. There is one for each event loop that the app runs on.
+        self._network: Network | None = None
+
+    async def answer(self, request: HttpRequest) -> Response | Stream | Socket:
+        settings, origin = self._runtimes.settings, None
+        answer: Response | Stream | Socket
+        try:
+            guard.check(request, settings)
+            origin = request.headers.get(b"origin") if request.method else None
+            if request.method == "OPTIONS":
+                answer = Response(204, headers=guard.preflight(request.headers))
+            elif request.suffix == bearer.WELL_KNOWN and request.method:
+                metadata = bearer.metadata(request, settings, self._runtimes.name)
+                answer = Response(200, framing.encode(metadata))
+            else:
+                if settings.verifier is not None:
+                    request.identify(
+                        await bearer.authenticate(request, settings.verifier, settings)
+                    )
+                network, loop = self._network, asyncio.get_running_loop()
+                if network is None or network.runtime.loop is not loop or network.runtime.closing:
+                    network = self._network = await self._find_network()
+                answer = await network.answer(request)
+        except MCPError as error:
+            answer = refusal(error)
+        except ClientGone:
+            # Nobody reads this, but middleware takes a missing response for a bug.
+            answer = Response(499)
+        if origin and not isinstance(answer, Socket):
+            answer.headers = [*answer.headers, *guard.cors(origin)]
+        return answer
+
+    async def _find_network(self) -> Network:
+        runtime = await self._runtimes.for_request()
+        if Network not in runtime.extensions:
+            runtime.extensions[Network] = Network(runtime)
+        network: Network = runtime.extensions[Network]
+        return network
+
+
+def _continues_a_call(request: HttpRequest) -> bool:
+    method, headers = request.method, request.headers
+    resumes = method == "GET" and b"mcp-session-id" in headers and b"last-event-id" in headers
+    return resumes or method == "POST"
+
+
+def _not_allowed(method: str) -> Refusal:
+    message = f"This is an MCP endpoint, which takes POST, not {method}"
+    if method in ("GET", "DELETE"):
+        message += ", unless it has an Mcp-Session-Id. The HTTP+SSE transport is at /sse below it"
+    return Refusal(405, INVALID_REQUEST, message, headers=[(b"allow", b"POST")])

@@ -1,0 +1,110 @@
+"""HTTP+SSE of 2024-11-05: one stream for all that the server says, and a POST for each message."""
+
+import secrets
+from typing import Any
+from urllib.parse import parse_qs, quote
+
+from mcpwire._backends.bus import NodeGone, Op
+from mcpwire._protocol import framing
+from mcpwire._protocol.codes import bad_request, over_limit
+from mcpwire._protocol.framing import Object
+from mcpwire._protocol.revisions import FIRST
+from mcpwire._runtime.runtime import Runtime
+from mcpwire._runtime.session import Session
+from mcpwire._runtime.source import Source
+from mcpwire._session.outbox import Pump
+from mcpwire.auth import AccessToken
+from mcpwire.errors import MCPError
+from mcpwire.transports import _http
+from mcpwire.transports._http import HttpRequest, Response, Stream, Watch, WriteEvents
+from mcpwire.transports._http.body import Bodies
+
+
+def _unknown_session() -> MCPError:
+    return bad_request("Unknown session: its stream has ended. Open a new one", 404)
+
+
+class Sse:
+    def __init__(self, runtime: Runtime, bodies: Bodies) -> None:
+        self._runtime = runtime
+        self._bodies = bodies
+        self._streams: dict[str, tuple[Session, Source]] = {}
+        runtime.bus.responders[Op.SSE] = self._forwarded
+
+    async def open(self, request: HttpRequest) -> Stream:
+        _http.require_events(request)
+        runtime = self._runtime
+        session = Session(runtime)
+        session.revision = FIRST
+        pump = Pump(session.outbox, runtime.limits)
+        # The prefix tells any process where a POST belongs.
+        session_id = f"{runtime.bus.node}.{secrets.token_urlsafe(24)}"
+        endpoint = f"{quote(request.mount_point())}/messages?session_id={session_id}"
+
+        async def produce(write: WriteEvents) -> bool:
+            await write(f"event: endpoint\ndata: {endpoint}\n\n".encode())
+            await pump.run(lambda batch: write(_http.events(batch)))
+            return not pump.broken
+
+        self._streams[session_id] = (session, request)
+        runtime.sessions.add(session)
+        request.cleanups += (session.close, lambda: self._streams.pop(session_id))
+        Watch(request, session.close, hangup=False)
+        return Stream(produce, ends_with_client=True)
+
+    async def post(self, request: HttpRequest) -> Response:
+        runtime, query = self._runtime, request.query.decode("latin-1")
+        session_id = query.removeprefix("session_id=")
+        if session_id not in self._streams:
+            session_id = parse_qs(query).get("session_id", [""])[0]
+        if not session_id:
+            raise bad_request("POST to the URL that the stream's endpoint event gave")
+        node = session_id.partition(".")[0]
+        body = await self._bodies.read(request)
+        try:
+            message = framing.decode(body, runtime.limits.max_depth)
+        except MCPError as error:
+            return _http.refusal(error, framing.refused_id(body, error))
+        if node == runtime.bus.node:
+            self._deliver(session_id, message, request)
+        else:
+            forwarded = {
+                "session": session_id,
+                "message": message,
+                "headers": [
+                    [part.decode("latin-1") for part in p] for p in request.headers.items()
+                ],
+                "token": request.token and _token_fields(request.token),
+            }
+            try:
+                await runtime.bus.ask(node, Op.SSE, forwarded)
+            except NodeGone:
+                raise _unknown_session() from None
+        return Response(202)
+
+    def _deliver(self, session_id: str, message: Any, source: Source) -> None:
+        session, opener = self._streams.get(session_id, (None, source))
+        if session is None or session.closed or opener.caller.identity != source.caller.identity:
+            raise _unknown_session()
+        outbox = session.outbox
+        if outbox.size > 2 * outbox.limit:
+            raise over_limit("Too many unread replies", "max_queued_bytes", outbox.limit, 429)
+        session.accept(message, outbox, source)
+
+    async def _forwarded(self, payload: Object) -> Object:
+        if payload["session"] not in self._streams:
+            raise _unknown_session()
+        _, opener = self._streams[payload["session"]]
+        headers = [(n.encode("latin-1"), v.encode("latin-1")) for n, v in payload["headers"]]
+        source = Source()
+        source.headers = dict(headers)
+        source.scope = {**(opener.scope or {}), "method": "POST", "headers": headers}
+        if payload["token"]:
+            source.identify(AccessToken(**payload["token"]))
+        self._deliver(payload["session"], payload["message"], source)
+        return {}
+
+
+def _token_fields(token: AccessToken) -> Object:
+    fields = {name: getattr(token, name) for name in AccessToken.__dataclass_fields__}
+    return {**fields, "scopes": list(token.scopes), "claims": dict(token.claims or {})}

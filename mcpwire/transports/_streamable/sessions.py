@@ -1,0 +1,214 @@
+"""Streamable HTTP's sessions. A store holds each one's record; a process holds a live copy."""
+
+import asyncio
+import contextlib
+import functools
+import secrets
+import time
+from collections import OrderedDict
+
+from mcpwire._backends.bus import Op
+from mcpwire._backends.sessions import Changes, Record
+from mcpwire._protocol.codes import Refusal, bad_request, over_limit
+from mcpwire._protocol.framing import Object
+from mcpwire._runtime.runtime import Runtime
+from mcpwire._runtime.session import CLIENT, LEVEL, TOPIC, Session
+from mcpwire._session.outbox import Pump
+from mcpwire.errors import MCPError
+from mcpwire.transports._http import HttpRequest
+from mcpwire.transports._streamable.replay import Replay
+
+OWNER = "owner"
+# Set once a GET stream has been opened.
+STREAMED = "streamed"
+
+
+def unknown_session() -> Refusal:
+    return bad_request("Unknown or expired session. Send initialize to open a new one", 404)
+
+
+class HttpSession(Session):
+    # The GET stream's.
+    pump: Pump | None = None
+    streamed = False
+
+    def __init__(self, runtime: Runtime, session_id: str, owner: str) -> None:
+        super().__init__(runtime)
+        self.id = session_id
+        self.owner = owner
+        self.following = not runtime.bus.shared
+        # Whether this copy has seen every change since the session began.
+        self.saw_everything = False
+        self.stored = False
+        self.streams = 0
+        self.used_at = time.monotonic()
+        self._client_field = ""
+
+    @functools.cached_property
+    def replay(self) -> Replay:
+        return Replay(self.limits.max_replay_bytes)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.streams or self.in_flight)
+
+    @property
+    def record(self) -> Record:
+        fields = {OWNER: self.owner, CLIENT: self._client_field}
+        optional = {LEVEL: self.log_level, STREAMED: "1" if self.streamed else None}
+        topics = {TOPIC + topic: "1" for topic in self.feed.topics}
+        return fields | {key: value for key, value in optional.items() if value} | topics
+
+    async def update(self, changes: Changes) -> None:
+        store = self.runtime.session_store
+        if not self.stored:
+            self.apply(changes)
+            await store.create(self.id, self.record)
+            self.stored = True
+        elif self.runtime.bus.shared:
+            await store.update(self.id, changes)
+            self.apply(changes)
+        else:
+            self.apply(changes)
+            await store.update(self.id, changes)
+
+    def apply(self, changes: Changes) -> None:
+        super().apply(changes)
+        self._client_field = changes.get(CLIENT) or self._client_field
+        self.streamed = self.streamed or STREAMED in changes
+
+    def follow(self, *, wanted: bool) -> None:
+        """With several processes, only the one that holds the GET stream follows the topics."""
+        if self.runtime.bus.shared and not self.closed:
+            self.following = wanted
+            for topic in self.feed.topics:
+                (self.runtime.hub.add if wanted else self.runtime.hub.remove)(self.feed, topic)
+
+
+class Directory:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._store, bus = runtime.session_store, runtime.bus
+        # The least recently used comes first.
+        self.live: OrderedDict[str, HttpSession] = OrderedDict()
+        bus.listeners[Op.CHANGED] = self._changed
+        bus.listeners[Op.DELETED] = lambda message: self._drop(message["session"])
+        bus.on_resync.append(self._resync)
+        runtime.spawn(self._sweep())
+
+    def new(self, request: HttpRequest) -> HttpSession:
+        session = self._add(secrets.token_urlsafe(24), request.caller.identity)
+        session.saw_everything = not self._runtime.bus.shared
+        return session
+
+    def _add(self, session_id: str, owner: str) -> HttpSession:
+        limit = self._runtime.limits.max_sessions
+        for _ in range(len(self.live) if len(self.live) >= limit else 0):
+            oldest = next(iter(self.live.values()))
+            if not oldest.busy:
+                self.release(oldest)
+                break
+            self.live.move_to_end(oldest.id)
+        if len(self.live) >= limit:
+            raise over_limit("Every session is in use", "max_sessions", limit, 503)
+        session = self.live[session_id] = HttpSession(self._runtime, session_id, owner)
+        self._runtime.sessions.add(session)
+        return session
+
+    async def find(self, request: HttpRequest) -> HttpSession:
+        """Anyone but the session's owner gets the same answer as for no session at all."""
+        session_id = request.headers[b"mcp-session-id"].decode("latin-1")
+        session = self.live.get(session_id)
+        if session is None:
+            record = await self._store.load(session_id)
+            if record is None or record[OWNER] != request.caller.identity:
+                raise unknown_session()
+            if (session := self.live.get(session_id)) is None:
+                session = self._add(session_id, record[OWNER])
+                session.stored = True
+                session.apply(record)
+        elif session.owner != request.caller.identity:
+            raise unknown_session()
+        elif not await self._store.touch(session_id):
+            if not session.busy:
+                self._drop(session_id)
+            if session.closed or self._runtime.bus.shared:
+                raise unknown_session()
+            await self._store.create(session_id, session.record)
+        if session.closed and not self._runtime.closing:
+            raise unknown_session()
+        self._used(session)
+        return session
+
+    def _used(self, session: HttpSession) -> None:
+        if session.id in self.live:
+            session.used_at = time.monotonic()
+            self.live.move_to_end(session.id)
+
+    def keep_busy(self, session: HttpSession, request: HttpRequest) -> None:
+        """The session is not idle for as long as this request lasts."""
+
+        def done() -> None:
+            session.streams -= 1
+            self._used(session)
+
+        session.streams += 1
+        request.cleanups.append(done)
+
+    async def delete(self, session: HttpSession) -> None:
+        await self._store.delete(session.id)
+        self._drop(session.id)
+
+    def release(self, session: HttpSession) -> None:
+        self._store.release(session.id)
+        self._drop(session.id)
+
+    def _drop(self, session_id: str) -> None:
+        if (session := self.live.pop(session_id, None)) is not None:
+            session.close("The session has ended", unknown_session())
+
+    def _changed(self, message: Object) -> None:
+        if (session := self.live.get(message["session"])) is not None:
+            session.apply(message["changes"])
+            for field, value in message["changes"].items():
+                if session.following and value and field.startswith(TOPIC):
+                    self._runtime.hub.catch_up(session.feed, field.removeprefix(TOPIC))
+            # The client has opened its stream at another process.
+            if STREAMED in message["changes"] and session.pump is not None:
+                session.pump.stop()
+
+    def _resync(self) -> None:
+        """Changes may have been missed, and Redis may have lost its records."""
+        for session in list(self.live.values()):
+            if not session.busy:
+                self._drop(session.id)
+        self._runtime.spawn(self._restore([each for each in self.live.values() if each.stored]))
+
+    async def _restore(self, sessions: list[HttpSession]) -> None:
+        # If Redis fails again, there will be another resync.
+        with contextlib.suppress(MCPError):
+            for session in sessions:
+                # A subscription made while the record travels is not in it, and must stay.
+                known = session.record.keys() - {STREAMED}
+                if (record := await self._store.load(session.id)) is not None:
+                    session.apply(dict.fromkeys(known) | record)
+                    if session.following:
+                        for topic in session.feed.topics:
+                            session.feed.mark(topic)
+                elif not session.closed:
+                    await self._store.create(session.id, session.record)
+
+    async def _sweep(self) -> None:
+        timeout = self._runtime.limits.session_idle_timeout
+        while True:
+            await asyncio.sleep(min(timeout / 4, 30))
+            self._release_idle(time.monotonic() - timeout)
+            with contextlib.suppress(MCPError):
+                await self._store.touch_all([each.id for each in self.live.values() if each.busy])
+
+    def _release_idle(self, horizon: float) -> None:
+        for session in list(self.live.values()):
+            if "replay" in vars(session):
+                session.replay.forget_old()
+            if not session.busy and session.used_at < horizon:
+                self.release(session)
