@@ -3,19 +3,17 @@
 import asyncio
 import contextlib
 import hmac
-import logging
 import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from mcpwire._log import logger
 from mcpwire._protocol import framing
 from mcpwire._protocol.codes import unavailable
 
 __all__ = ["AccessToken", "AuthSettings", "JWTVerifier", "StaticToken", "TokenVerifier"]
-
-logger = logging.getLogger("mcpwire")
 
 
 def _split(holder: object, name: str) -> None:

@@ -9,7 +9,7 @@ import inspect
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from types import GenericAlias
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
 from pydantic import AnyUrl, BaseModel, ValidationError
 
@@ -17,7 +17,7 @@ from mcpwire import types
 from mcpwire._front.base import BaseServer, F, ServerOptions
 from mcpwire._front.request_context import RequestContext
 from mcpwire._protocol.codes import bad_params, quoted
-from mcpwire._protocol.framing import Object, from_model
+from mcpwire._protocol.framing import Object, from_model, present
 from mcpwire._protocol.headers import check_mirrors, find_mirrors
 from mcpwire._protocol.methods import LISTS
 from mcpwire._push.watchers import Watcher
@@ -45,6 +45,10 @@ __all__ = [
 ]
 
 _current: contextvars.ContextVar[Context[Any]] = contextvars.ContextVar("mcpwire_request")
+_RESOURCES, _TEMPLATES = "resources/list", "resources/templates/list"
+# The user's function, and what answers a request with it.
+_Run: TypeAlias = Callable[..., Awaitable[Any]]
+_Handle: TypeAlias = Callable[[_Run, Request], Awaitable[Object]]
 
 
 class McpError(MCPError):
@@ -104,7 +108,7 @@ class _ListedTool:
 
 
 class _Table(Handlers):
-    on_unsubscribe: Callable[[AnyUrl], Awaitable[Any]] | None = None
+    on_unsubscribe: _Run | None = None
 
     async def complete(self, request: Request) -> Object:
         return await _in_context(super().complete, request)
@@ -114,9 +118,7 @@ class _Table(Handlers):
         return None if hook is None else functools.partial(_after_the_last_subscriber, hook, uri)
 
 
-async def _after_the_last_subscriber(
-    hook: Callable[[AnyUrl], Awaitable[Any]], uri: str
-) -> AsyncGenerator[None, None]:
+async def _after_the_last_subscriber(hook: _Run, uri: str) -> AsyncGenerator[None, None]:
     try:
         await asyncio.Event().wait()
         yield
@@ -148,49 +150,39 @@ class Server(BaseServer):
         """Raises LookupError outside a handler."""
         return RequestContext(_current.get(), self)
 
-    def _decorator(self, method: str, adapt: Callable[[Any], Handler]) -> Callable[[F], F]:
+    def _decorator(self, method: str, handle: _Handle, *lists: str) -> Callable[[F], F]:
+        """A server that has some of a feature declares it, and must then answer its `lists`."""
+        for each in lists:
+            self._table.methods.setdefault(each, _empty_list)
+
         def register(function: F) -> F:
             with registering(f"{method} handler", function):
-                handler = functools.partial(_in_context, adapt(function))
+                takes_nothing = method in LISTS and not inspect.signature(function).parameters
+            call = as_async(function)
+            run = (lambda _: call()) if takes_nothing else call
+            handler = functools.partial(_in_context, functools.partial(handle, run))
             self._table.methods[method] = functools.partial(without_hidden_tools, handler)
             return function
 
         return register
 
-    def _lister(self, method: str, asking: type[BaseModel]) -> Callable[[F], F]:
-        key = LISTS[method]
+    def _lister(self, method: str, asking: type[BaseModel], *others: str) -> Callable[[F], F]:
+        async def handle(run: _Run, request: Request) -> Object:
+            if type(request.params.get("cursor") or "") is not str:
+                raise bad_params('"cursor" must be a string')
+            found = await run(asking.model_validate({"params": request.params}))
+            is_whole = isinstance(found, BaseModel)
+            result = _plain(found) if is_whole else {LISTS[method]: [*map(_plain, found)]}
+            for tool in result.get("tools", ()):
+                known = self._listed.get(tool["name"])
+                if known is None or known.listing != tool:
+                    self._listed[tool["name"]] = _ListedTool(tool)
+            # Handlers get an AnyUrl, so its spelling is the one that clients must follow.
+            for resource in result.get("resources", ()):
+                resource["uri"] = str(AnyUrl(resource["uri"]))
+            return result
 
-        def adapt(function: Callable[..., Any]) -> Handler:
-            run, takes_request = as_async(function), bool(inspect.signature(function).parameters)
-
-            async def handler(request: Request) -> Object:
-                if type(request.params.get("cursor") or "") is not str:
-                    raise bad_params('"cursor" must be a string')
-                asked = asking.model_validate({"params": request.params})
-                found = await (run(asked) if takes_request else run())
-                result = (
-                    _plain(found) if isinstance(found, BaseModel) else {key: [*map(_plain, found)]}
-                )
-                for tool in result.get("tools", ()):
-                    known = self._listed.get(tool["name"])
-                    if known is None or known.listing != tool:
-                        self._listed[tool["name"]] = _ListedTool(tool)
-                # Handlers get an AnyUrl, so its spelling is the one that clients must follow.
-                for resource in result.get("resources", ()):
-                    resource["uri"] = str(AnyUrl(resource["uri"]))
-                return result
-
-            return handler
-
-        return self._decorator(method, adapt)
-
-    def _expect_list(self, method: str) -> None:
-        """A server that has some of a feature declares it, and must then answer its lists."""
-
-        async def nothing(request: Request) -> Object:
-            return {LISTS[method]: []}
-
-        self._table.methods.setdefault(method, nothing)
+        return self._decorator(method, handle, *others)
 
     def list_tools(self) -> Callable[[F], F]:
         return self._lister("tools/list", types.ListToolsRequest)
@@ -199,12 +191,10 @@ class Server(BaseServer):
         return self._lister("prompts/list", types.ListPromptsRequest)
 
     def list_resources(self) -> Callable[[F], F]:
-        self._expect_list("resources/templates/list")
-        return self._lister("resources/list", types.ListResourcesRequest)
+        return self._lister(_RESOURCES, types.ListResourcesRequest, _TEMPLATES)
 
     def list_resource_templates(self) -> Callable[[F], F]:
-        self._expect_list("resources/list")
-        return self._lister("resources/templates/list", types.ListResourcesRequest)
+        return self._lister(_TEMPLATES, types.ListResourcesRequest, _RESOURCES)
 
     async def _find_tool(self, name: str, request: Request) -> _ListedTool | None:
         cursor, seen = None, set[str | None]()
@@ -217,63 +207,40 @@ class Server(BaseServer):
         return self._listed.get(name)
 
     def call_tool(self, *, validate_input: bool = True) -> Callable[[F], F]:
-        self._expect_list("tools/list")
+        async def handle(run: _Run, request: Request) -> Object:
+            name, arguments = _name(request), request.arguments()
+            tool = await self._find_tool(name, request)
+            if tool is not None and request.source.mirrored:
+                check_mirrors(request.source.headers, tool.mirrors, arguments)
+            try:
+                if tool and validate_input and (problems := tool.check_input(arguments)):
+                    raise BadArguments(problems)
+                work, timeout = run(name, arguments), request.runtime.limits.tool_timeout
+                value = _as_result(await (within(timeout, work) if timeout else work))
+                return (tool.output if tool else Output(Any, None, None)).result(value)
+            except Exception as error:
+                if type(error) in (ValueError, McpError):
+                    return tool_failure(str(error))
+                return explain_failure(name, error)
 
-        def adapt(function: Callable[..., Any]) -> Handler:
-            run = as_async(function)
-
-            async def handler(request: Request) -> Object:
-                name, arguments = _name(request), request.arguments()
-                tool = await self._find_tool(name, request)
-                if tool is not None and request.source.mirrored:
-                    check_mirrors(request.source.headers, tool.mirrors, arguments)
-                try:
-                    if tool and validate_input and (problems := tool.check_input(arguments)):
-                        raise BadArguments(problems)
-                    work, timeout = run(name, arguments), request.runtime.limits.tool_timeout
-                    value = _as_result(await (within(timeout, work) if timeout else work))
-                    return (tool.output if tool else Output(Any, None, None)).result(value)
-                except Exception as error:
-                    if type(error) in (ValueError, McpError):
-                        return tool_failure(str(error))
-                    return explain_failure(name, error)
-
-            return handler
-
-        return self._decorator("tools/call", adapt)
+        return self._decorator("tools/call", handle, "tools/list")
 
     def get_prompt(self) -> Callable[[F], F]:
-        self._expect_list("prompts/list")
+        async def handle(run: _Run, request: Request) -> Object:
+            arguments = None if request.params.get("arguments") is None else request.arguments()
+            return from_model(GetPromptResult.model_validate(await run(_name(request), arguments)))
 
-        def adapt(function: Callable[..., Any]) -> Handler:
-            run = as_async(function)
-
-            async def handler(request: Request) -> Object:
-                arguments = None if request.params.get("arguments") is None else request.arguments()
-                found = await run(_name(request), arguments)
-                return from_model(GetPromptResult.model_validate(found))
-
-            return handler
-
-        return self._decorator("prompts/get", adapt)
+        return self._decorator("prompts/get", handle, "prompts/list")
 
     def read_resource(self) -> Callable[[F], F]:
-        self._expect_list("resources/list")
-        self._expect_list("resources/templates/list")
+        async def handle(run: _Run, request: Request) -> Object:
+            uri = checked_uri(request.params.get("uri"))
+            found = await run(_url(uri))
+            if isinstance(found, str | bytes | ReadResourceResult):
+                return resource_result(uri, found, None)
+            return {"contents": [_as_contents(uri, each) for each in found]}
 
-        def adapt(function: Callable[..., Any]) -> Handler:
-            run = as_async(function)
-
-            async def handler(request: Request) -> Object:
-                uri = checked_uri(request.params.get("uri"))
-                found = await run(_url(uri))
-                if isinstance(found, str | bytes | ReadResourceResult):
-                    return resource_result(uri, found, None)
-                return {"contents": [_as_contents(uri, each) for each in found]}
-
-            return handler
-
-        return self._decorator("resources/read", adapt)
+        return self._decorator("resources/read", handle, _RESOURCES, _TEMPLATES)
 
     def subscribe_resource(self) -> Callable[[F], F]:
         """The handler hears of each subscription, in either era. The server keeps track itself."""
@@ -301,27 +268,20 @@ class Server(BaseServer):
     def set_logging_level(self) -> Callable[[F], F]:
         remember = self._table.methods["logging/setLevel"]
 
-        def adapt(function: Callable[..., Any]) -> Handler:
-            run = as_async(function)
+        async def handle(run: _Run, request: Request) -> Object:
+            result = await remember(request)
+            await run(request.params["level"])
+            return result
 
-            async def handler(request: Request) -> Object:
-                result = await remember(request)
-                await run(request.params["level"])
-                return result
-
-            return handler
-
-        return self._decorator("logging/setLevel", adapt)
+        return self._decorator("logging/setLevel", handle)
 
     def get_capabilities(
         self,
         notification_options: NotificationOptions | None = None,
         experimental_capabilities: Object | None = None,
     ) -> Object:
-        experimental = (
-            {"experimental": experimental_capabilities} if experimental_capabilities else {}
-        )
-        return {**self._definition.introduction()["capabilities"], **experimental}
+        offered: Object = self._definition.introduction()["capabilities"]
+        return offered | present({"experimental": experimental_capabilities or None})
 
     def create_initialization_options(
         self,
@@ -348,7 +308,7 @@ class Server(BaseServer):
             definition.instructions = options.instructions or definition.instructions
             if experimental := _plain(options.capabilities or {}).get("experimental"):
                 definition.extra_capabilities["experimental"] = experimental
-        with process.leaving_stuck_threads():
+        with process.leaving_what_is_stuck():
             await _stdio.serve(self._runtimes, read_stream)
 
 
@@ -363,6 +323,10 @@ async def _in_context(handler: Handler, request: Request) -> Object:
         raise
     finally:
         _current.reset(token)
+
+
+async def _empty_list(request: Request) -> Object:
+    return {LISTS[request.method]: []}
 
 
 def _plain(value: Any) -> Object:

@@ -3,7 +3,6 @@
 import asyncio
 import atexit
 import contextlib
-import logging
 import os
 import secrets
 import threading
@@ -15,8 +14,7 @@ from redis.retry import Retry
 
 from mcpwire._backends.bus import Op
 from mcpwire._backends.redis import TIMEOUT, Names, bus_message
-
-logger = logging.getLogger("mcpwire")
+from mcpwire._log import logger
 
 # Past this many unsent topics, one notice that everything may have changed stands for them all.
 _MAX_BACKLOG = 100_000

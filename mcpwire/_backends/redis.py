@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 from urllib.parse import quote
@@ -14,11 +13,10 @@ from redis.backoff import NoBackoff
 
 from mcpwire._backends.bus import Op
 from mcpwire._backends.sessions import Changes, Record
+from mcpwire._log import logger
 from mcpwire._protocol import framing
 from mcpwire._protocol.codes import unavailable
 from mcpwire._protocol.framing import Object
-
-logger = logging.getLogger("mcpwire")
 
 # Of session records and of the messages between processes.
 FORMAT_VERSION = 1

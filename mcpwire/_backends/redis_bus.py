@@ -3,19 +3,17 @@
 import asyncio
 import contextlib
 import itertools
-import logging
 import secrets
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 from mcpwire._backends.bus import Bus, NodeGone, Op
 from mcpwire._backends.redis import TIMEOUT, Database, bus_message
+from mcpwire._log import logger
 from mcpwire._protocol import framing
 from mcpwire._protocol.codes import INTERNAL_ERROR, METHOD_NOT_FOUND, Refusal, quoted, unavailable
 from mcpwire._protocol.framing import Object
 from mcpwire.errors import MCPError
-
-logger = logging.getLogger("mcpwire")
 
 _HEARTBEAT = 5.0
 _ASK_TIMEOUT, _ASK_CHECK = 5.0, 1.25

@@ -3,7 +3,6 @@
 import asyncio
 import socket
 import subprocess
-import sys
 from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import IO, Any, TypeVar
@@ -11,6 +10,7 @@ from typing import IO, Any, TypeVar
 import psutil
 
 from mcpwire._bench.link import BenchError
+from mcpwire._runtime.process import allow_many_sockets, new_event_loop
 
 T = TypeVar("T")
 HOST = "127.0.0.1"
@@ -19,17 +19,9 @@ START_SECONDS = 60
 
 def run(main: Coroutine[Any, Any, T]) -> T:
     """Run the generator on the fastest loop, with every descriptor that it and its children get."""
-    if sys.platform == "win32":
-        return asyncio.run(main)
-    import resource
-
-    import uvloop
-
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        wanted = 65536 if hard == resource.RLIM_INFINITY else hard
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    return uvloop.run(main)
+    allow_many_sockets()
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        return runner.run(main)
 
 
 def free_port() -> int:

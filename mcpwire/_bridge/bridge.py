@@ -3,23 +3,22 @@
 import asyncio
 import contextlib
 import functools
-import logging
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator
 
 from mcpwire._bridge.pool import Pool, capabilities_of, passable
-from mcpwire._bridge.relay import Relay
-from mcpwire._bridge.upstream import Upstream
+from mcpwire._bridge.upstream import Relay, Upstream
 from mcpwire._client.endpoint import Endpoint
 from mcpwire._client.link import Link
-from mcpwire._client.rounds import until_complete
+from mcpwire._client.remote import until_complete
+from mcpwire._log import logger
 from mcpwire._protocol import codes
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.headers import Mirrors, check_mirrors, find_mirrors
 from mcpwire._protocol.revisions import CAPABILITIES_KEY, LOG_LEVEL_KEY, SERVER_INFO_KEY
 from mcpwire._protocol.topics import LIST_TOPICS
 from mcpwire._push.watchers import Watcher
-from mcpwire._server.asking import Round, RoundChannel
+from mcpwire._server.asking import RoundChannel
 from mcpwire._server.definition import Definition
 from mcpwire._server.dispatch import runtimes_for
 from mcpwire._server.request import Handler, Request
@@ -27,12 +26,11 @@ from mcpwire._server.router import Handlers, without_hidden_tools
 from mcpwire._session.settings import Settings
 from mcpwire.errors import ConnectionClosedError, MCPError, ResourceNotFoundError
 
-logger = logging.getLogger("mcpwire")
-
 _MAX_ROUNDS = 32
 _URL_ELICITATION_REQUIRED = -32042
 # Errors about the bridge's own request, or of another era, which would mislead its client.
 _NOT_THE_CLIENTS = (codes.HEADER_MISMATCH, codes.UNSUPPORTED_VERSION)
+_RETIRED = (codes.RESOURCE_NOT_FOUND, _URL_ELICITATION_REQUIRED)
 _OWN_PARAMS = ("_meta", "inputResponses", "requestState", "task")
 
 
@@ -42,7 +40,7 @@ class Bridge(Handlers):
     def __init__(self, endpoint: Endpoint, mode: str, max_connections: int | None) -> None:
         super().__init__()
         info = {"name": "bridge", "version": "0.0.0"}
-        self._definition = Definition(self, info, Settings(), self._connected)
+        self._definition = Definition(self, info, Settings({}), self._connected)
         self.runtimes = runtimes_for(self._definition)
         self._new_pool = functools.partial(Pool, endpoint, mode, max_connections, self._changed)
         # Calls that wait for a stateless client to come back with an answer, by ticket.
@@ -74,9 +72,7 @@ class Bridge(Handlers):
     def _impersonate(self, link: Link) -> None:
         definition, said = self._definition, link.introduction
         offered = said.get("capabilities", {})
-        definition.info |= (
-            said.get("serverInfo") or said.get("_meta", {}).get(SERVER_INFO_KEY) or {}
-        )
+        definition.info |= link.server_info
         self.runtimes.name = definition.info["name"]
         definition.instructions = said.get("instructions")
         definition.extra_capabilities = passable(offered, ("experimental", "extensions"))
@@ -114,9 +110,8 @@ class Bridge(Handlers):
     async def notified(self, request: Request) -> None:
         if request.method in ("notifications/initialized", "notifications/progress"):
             return
-        shared = self._pool.link.revision.stateless and not request.method.startswith(
-            "notifications/roots"
-        )
+        about_roots = request.method.startswith("notifications/roots")
+        shared = self._pool.link.revision.stateless and not about_roots
         for upstream in self._pool.upstreams[:1] if shared else list(self._pool.upstreams):
             if shared or upstream.session is request.channel.session:
                 with contextlib.suppress(MCPError, OSError):
@@ -126,10 +121,8 @@ class Bridge(Handlers):
         relay, channel = Relay(request), request.channel
         try:
             if request.method == "tools/call" and request.source.mirrored:
-                mirrors = (await self._known_mirrors(request)).get(
-                    str(request.params.get("name")), {}
-                )
-                check_mirrors(request.source.headers, mirrors, request.arguments())
+                known, name = await self._known_mirrors(request), str(request.params.get("name"))
+                check_mirrors(request.source.headers, known.get(name, {}), request.arguments())
             if not (isinstance(channel, RoundChannel) and relay.may_ask):
                 result = await self._answer_live(relay)
             elif self._pool.link.revision.stateless:
@@ -198,7 +191,7 @@ class Bridge(Handlers):
         if result.get("resultType") != "input_required":
             return result
         memo = {"state": result.get("requestState"), "at": id(upstream)}
-        return _next_round(channel.open_round(request), memo, result.get("inputRequests") or {})
+        return channel.open_round(request).input_required(result.get("inputRequests"), memo)
 
     async def _park_at_questions(self, relay: Relay, channel: RoundChannel) -> Object:
         """The server asks live, so its call stays open while the client goes round."""
@@ -225,7 +218,7 @@ class Bridge(Handlers):
         timer = runtime.loop.call_later(runtime.limits.ask_timeout, self._expire, ticket)
         self._parked[ticket] = (relay, timer)
         questions = {key: question for key, (question, _) in relay.questions.items()}
-        return _next_round(channel.open_round(request), {"ticket": ticket}, questions)
+        return channel.open_round(request).input_required(questions, {"ticket": ticket})
 
     def _expire(self, ticket: str) -> None:
         relay, timer = self._parked.pop(ticket)
@@ -233,22 +226,12 @@ class Bridge(Handlers):
         relay.abandon()
 
 
-def _next_round(current: Round, memo: Object, questions: Object) -> Object:
-    current.memo = memo
-    return current.input_required(questions)
-
-
 def _translate(error: MCPError, request: Request) -> Exception:
     names_uri = isinstance(error.data, dict) and "uri" in error.data
-    not_found = error.code == codes.RESOURCE_NOT_FOUND or (
-        error.code == codes.INVALID_PARAMS and names_uri
-    )
-    if not_found and request.method == "resources/read":
+    not_found = (codes.RESOURCE_NOT_FOUND, codes.INVALID_PARAMS if names_uri else None)
+    if error.code in not_found and request.method == "resources/read":
         return ResourceNotFoundError(error.message)
-    retired = (
-        (codes.RESOURCE_NOT_FOUND, _URL_ELICITATION_REQUIRED) if request.revision.stateless else ()
-    )
-    if error.code in (*_NOT_THE_CLIENTS, *retired):
+    if error.code in _NOT_THE_CLIENTS or (request.revision.stateless and error.code in _RETIRED):
         return MCPError(codes.INTERNAL_ERROR, error.message, error.data)
     return error
 

@@ -8,8 +8,7 @@ from collections.abc import AsyncIterator, Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from mcpwire._bridge.relay import Relay
-from mcpwire._bridge.upstream import Upstream
+from mcpwire._bridge.upstream import Relay, Upstream
 from mcpwire._client.endpoint import Endpoint
 from mcpwire._client.link import Link
 from mcpwire._client.remote import Remote
@@ -169,20 +168,16 @@ class Pool:
                 self._track(self._chores, upstream.followers.pop(topic).aclose())
 
     def _need(self, relay: Relay) -> _Need:
-        request = relay.request
-        session, source, capabilities = (
-            request.channel.session,
-            request.source,
-            capabilities_of(request),
-        )
+        request, identity = relay.request, relay.request.caller.identity
+        session, source = request.channel.session, request.source
+        capabilities = capabilities_of(request)
         # Servers on the official Python SDK log without declaring that they do.
         wants_logs = request.log_level is not None
         if self.link.revision.stateless:
             # Its questions come back as results, so only logs can be mistaken.
-            unmistakable = (
-                self.link.has_request_streams or not wants_logs or request.method in LISTS
-            )
-            return _Need("everyone", None if unmistakable else session, {})
+            may_log = wants_logs and request.method not in LISTS
+            mistakable = may_log and not self.link.has_request_streams
+            return _Need("everyone", session if mistakable else None, {})
         declared = framing.encode([capabilities, request.client_info], sort_keys=True)
         if not source.mirrored:
             in_session = not request.revision.stateless
@@ -190,12 +185,10 @@ class Pool:
         # A stateless HTTP client has no identity beyond what its request shows.
         address = (_peer_of(source) or ("",))[0]
         if not wants_logs and not any(name in capabilities for name in _ASKING):
-            return _Need((request.caller.identity, address, declared), "deaf", capabilities)
+            return _Need((identity, address, declared), "deaf", capabilities)
         # A server may log or ask long after a reply, so only one client may hear a connection.
-        who = request.caller.identity or _socket_of(source) or session
-        return _Need(
-            (who, address, declared), relay, capabilities, lasting=bool(request.caller.identity)
-        )
+        who = identity or _socket_of(source) or session
+        return _Need((who, address, declared), relay, capabilities, lasting=bool(identity))
 
     @contextlib.asynccontextmanager
     async def lease(self, relay: Relay, prefer: Upstream | None = None) -> AsyncIterator[Upstream]:

@@ -4,7 +4,7 @@ import os
 import sys
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 import click
 from rich.console import Console
@@ -14,7 +14,7 @@ from mcpwire._bench.link import BenchError
 from mcpwire._bench.results import Report, Result, table
 from mcpwire._cli.arguments import split_pairs, typed
 from mcpwire._cli.options import Seconds, json_flag
-from mcpwire._cli.targets import HELP, Target, resolve, target_options
+from mcpwire._cli.targets import HELP, Target, target_options
 
 MAX_SECONDS = 600
 
@@ -24,51 +24,25 @@ MAX_SECONDS = 600
 @click.argument("tool", required=False)
 @click.argument("pairs", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option(
-    "--in-flight",
-    default=32,
-    type=click.IntRange(1, 10_000),
-    show_default=True,
-    help="Requests kept waiting.",
+    "--in-flight", default=32, type=click.IntRange(1, 10_000), help="Requests kept waiting."
 )
 @click.option("--rate", type=click.IntRange(1), help="Requests a second, in place of --in-flight.")
-@click.option(
-    "--seconds",
-    default=1.0,
-    type=Seconds(0.01, MAX_SECONDS),
-    show_default=True,
-    help="Length of a turn.",
-)
-@click.option(
-    "--repeats",
-    default=3,
-    type=click.IntRange(1, 100),
-    show_default=True,
-    help="Turns for each transport.",
-)
+@click.option("--seconds", default=1.0, type=Seconds(0.01, MAX_SECONDS), help="Length of a turn.")
+@click.option("--repeats", default=3, type=click.IntRange(1, 100), help="Turns for each transport.")
 @json_flag
 def bench(
-    target: str,
-    config: Path | None,
-    headers: tuple[str, ...],
-    tool: str | None,
-    pairs: tuple[str, ...],
-    in_flight: int,
-    rate: int | None,
-    seconds: float,
-    repeats: int,
-    as_json: bool,
+    target: Target, tool: str | None, pairs: tuple[str, ...], as_json: bool, **load: Any
 ) -> None:
     """Measure calls of TOOL, or without one, tools/list.
 
     A Python file is compared across all four transports. The tool really runs, thousands of
     times.
     """
-    found = resolve(target, config, headers)
-    plan = survey.Plan(tool, partial(typed, split_pairs(pairs)), in_flight, rate, seconds, repeats)
+    plan = survey.Plan(tool, partial(typed, split_pairs(pairs)), **load)
     report = Report.begin("mcpwire bench", ["mcpwire"])
 
     async def measure() -> list[Result]:
-        async with _ways(found) as ways:
+        async with _ways(target) as ways:
             return await survey.survey(ways, plan)
 
     try:

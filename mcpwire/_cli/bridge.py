@@ -1,6 +1,5 @@
 """`mcpwire bridge`."""
 
-from pathlib import Path
 from typing import Any
 
 import click
@@ -31,14 +30,7 @@ _NEED_A_PORT = ("host", "path", "allowed_hosts", "allowed_origins")
     help="The most connections to TARGET, which for a command are processes.",
 )
 @options.tool_filters
-def bridge(
-    target: str,
-    config: Path | None,
-    headers: tuple[str, ...],
-    mode: str,
-    max_connections: int | None,
-    **flags: Any,
-) -> None:
+def bridge(target: targets.Target, mode: str, max_connections: int | None, **flags: Any) -> None:
     """Serve any MCP server on another transport.
 
     Clients of either protocol era can use it, whichever TARGET speaks.
@@ -51,9 +43,8 @@ def bridge(
         for name in _NEED_A_PORT:
             if click.get_current_context().get_parameter_source(name) != ParameterSource.DEFAULT:
                 raise click.ClickException(f"--{name.replace('_', '-')} needs --port")
-    endpoint = targets.resolve(target, config, headers)
     try:
-        server = Bridge(endpoint, mode, max_connections)
+        server = Bridge(target, mode, max_connections)
     except ValueError as error:
         # A bad MCPWIRE_* variable.
         raise click.ClickException(str(error)) from None

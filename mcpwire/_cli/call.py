@@ -3,6 +3,7 @@
 import asyncio
 import difflib
 import os
+import sys
 from typing import Any
 
 import click
@@ -10,13 +11,22 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from mcpwire import types
-from mcpwire._cli import questions, targets
-from mcpwire._cli.arguments import split_pairs, typed
+from mcpwire._cli import targets
+from mcpwire._cli.arguments import (
+    forms_of,
+    properties_of,
+    required_of,
+    split_pairs,
+    typed,
+    value_of,
+)
 from mcpwire._cli.output import as_sent, fail, one_line, pretty, say, say_json, text_of
 from mcpwire._cli.talking import client_options, talk
 from mcpwire._client.client import Client
 from mcpwire._protocol.codes import MISSING_CAPABILITY
+from mcpwire._protocol.framing import Object
 from mcpwire.errors import MCPError
+from mcpwire.transports._stdio.pipes import in_thread
 
 
 @click.command(epilog=targets.HELP)
@@ -38,7 +48,7 @@ def call(tool: str, pairs: tuple[str, ...], as_json: bool, **connection: Any) ->
     async def answer(client: Client, question: types.ElicitRequestParams) -> types.ElicitResult:
         async with one_at_a_time:
             meter.hide()
-            return await questions.ask(question)
+            return await _ask(question)
 
     async def work(client: Client) -> None:
         schemas = {each.name: each.input_schema for each in (await client.list_tools()).tools}
@@ -112,3 +122,58 @@ class _Meter:
     def hide(self) -> None:
         if self._bar.live.is_started:
             self._bar.stop()
+
+
+async def _ask(question: types.ElicitRequestParams) -> types.ElicitResult:
+    say(f"The server asks: {question.message}", err=True)
+    schema = question.requested_schema or {}
+    try:
+        if question.mode == "url":
+            say(f"Open {question.url} to answer.", err=True)
+        if not (fields := properties_of(schema)):
+            agreed = await _field("Continue?", {"type": "boolean"}, {}, optional=False)
+            content: Object | None = {} if agreed and question.mode == "form" else None
+            return types.ElicitResult(action="accept" if agreed else "decline", content=content)
+        answers = {
+            name: await _field(name, field, schema, name not in required_of(schema))
+            for name, field in fields.items()
+        }
+    except EOFError:
+        say("", err=True)
+        return types.ElicitResult(action="cancel")
+    given = {name: value for name, value in answers.items() if value is not None}
+    return types.ElicitResult(action="accept", content=given)
+
+
+async def _field(name: str, field: Any, form: Object, optional: bool) -> Any:
+    field = field if isinstance(field, dict) else {}
+    label = field.get("title") or name
+    choices = field.get("enum") or [
+        each["const"] for each in field.get("oneOf", ()) if "const" in each
+    ]
+    kinds = "/".join(dict.fromkeys(each["type"] for each in forms_of(field, form)))
+    hint = "/".join(map(str, choices)) or kinds.replace("boolean", "yes/no")
+    default = f" [{field['default']}]" if "default" in field else ""
+    while True:
+        print(f"  {one_line(f'{label} ({hint}){default}')}: ", end="", file=sys.stderr, flush=True)
+        text = await _read_line()
+        if not text and (optional or default):
+            return field.get("default")
+        try:
+            value = value_of([text], field, form)
+            if not choices or value in choices:
+                return value
+            say(f"  {label} must be one of {hint}", err=True)
+        except ValueError as error:
+            say(f"  {label} {error}", err=True)
+
+
+async def _read_line() -> str:
+    """On a daemon thread, so that the connection is kept up and Ctrl-C need not wait for Enter."""
+    try:
+        data: bytes = await in_thread(os.read, 0, 65536)
+    except OSError:
+        data = b""
+    if not data:
+        raise EOFError
+    return data.decode(sys.stdin.encoding, "replace").strip()

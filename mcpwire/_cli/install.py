@@ -23,19 +23,13 @@ _DESKTOP = "claude-desktop"
     "--host",
     type=click.Choice([*PROJECT_FILES, _DESKTOP], case_sensitive=False),
     default="claude-code",
-    show_default=True,
     help="The program that will launch the server.",
 )
 @click.option("--name", help="The entry's name, if not the server's own.")
 @click.option(
     "--env", "pairs", multiple=True, metavar="KEY=VALUE", help="A variable for the server."
 )
-@click.option(
-    "--config",
-    type=click.Path(path_type=Path),
-    metavar="FILE",
-    help="Change this file, in place of the host's usual one.",
-)
+@options.config_file("Change this file, in place of the host's usual one.")
 @click.option("--print", "only_print", is_flag=True, help="Show the entry, and change nothing.")
 @options.json_flag
 def install(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import click
@@ -37,6 +38,10 @@ def _names(flag: str, metavar: str, help: str) -> Decorator:
     return click.option(flag, multiple=True, metavar=f"{metavar},...", callback=split, help=help)
 
 
+def config_file(help: str) -> Decorator:
+    return click.option("--config", type=click.Path(path_type=Path), metavar="FILE", help=help)
+
+
 def _path(ctx: click.Context, param: click.Parameter, path: str) -> str:
     if not path.startswith("/"):
         raise click.BadParameter(f"it must start with a slash, as in /{path}")
@@ -48,10 +53,8 @@ tool_filters = together(
     _names("--disallowed-tools", "NAME", "Hide these tools, even if they are allowed."),
 )
 network = together(
-    click.option("--host", default="127.0.0.1", show_default=True, help="Address to listen on."),
-    click.option(
-        "--path", default="/mcp", show_default=True, callback=_path, help="Path of the endpoint."
-    ),
+    click.option("--host", default="127.0.0.1", help="Address to listen on."),
+    click.option("--path", default="/mcp", callback=_path, help="Path of the endpoint."),
     _names("--allowed-hosts", "HOST", "Accept these Host headers, such as a proxy's name."),
     _names("--allowed-origins", "ORIGIN", "Accept browsers on pages of these origins."),
 )

@@ -17,7 +17,6 @@ from mcpwire._cli.supervisor import Supervisor
     default=8000,
     type=click.IntRange(0, 65535),
     metavar="N",
-    show_default=True,
     help="Port to listen on. 0 takes a free one.",
 )
 @options.network

@@ -6,7 +6,6 @@ import io
 import signal
 import sys
 from collections.abc import Callable, Coroutine
-from pathlib import Path
 from typing import Any
 
 import click
@@ -17,6 +16,8 @@ from mcpwire._client.client import Client
 from mcpwire._client.opening import MODES
 from mcpwire._protocol.framing import EncodeError
 from mcpwire.errors import ConnectionClosedError, MCPError
+
+Work = Callable[[Client], Coroutine[Any, Any, None]]
 
 connection_options = options.together(
     targets.target_options,
@@ -40,29 +41,11 @@ client_options = options.together(
 )
 
 
-def talk(
-    work: Callable[[Client], Coroutine[Any, Any, None]],
-    *,
-    target: str,
-    config: Path | None,
-    headers: tuple[str, ...],
-    mode: str,
-    timeout: float | None,
-    **callbacks: Any,
-) -> None:
-    found = targets.resolve(target, config, headers)
+def talk(work: Work, *, target: targets.Target, timeout: float | None, **settings: Any) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    client = Client(
-        found.address,
-        mode=mode,
-        transport=found.transport,
-        headers=found.headers,
-        env=found.env,
-        cwd=found.cwd,
-        read_timeout_seconds=timeout,
-        **callbacks,
-    )
+    settings |= {name: getattr(target, name) for name in ("transport", "headers", "env", "cwd")}
+    client = Client(target.address, read_timeout_seconds=timeout, **settings)
 
     async def converse() -> None:
         async with contextlib.AsyncExitStack() as stack:

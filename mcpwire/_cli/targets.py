@@ -1,36 +1,42 @@
 """What TARGET names: a URL, a Python file, a server in a host's config, or a command line."""
 
 import dataclasses
+import functools
 import os
 import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import click
 
 from mcpwire._cli.config import PROJECT_FILES, Config, Target, split_command
 from mcpwire._cli.loading import Source, names_a_file
-from mcpwire._cli.options import together
+from mcpwire._cli.options import config_file, together
 
-__all__ = ["HELP", "Target", "resolve", "target_options"]
+__all__ = ["HELP", "Target", "target_options"]
 
 HELP = (
     "TARGET is a URL, a Python file, a command line in quotes, or a server's name in .mcp.json, "
     ".cursor/mcp.json, .vscode/mcp.json or the file given with --config."
 )
 
-# Gives a command the parameters `target`, `config` and `headers`, which are those of `resolve`.
+
+def _resolving(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def run(target: str, config: Path | None, headers: Sequence[str], **others: Any) -> None:
+        command(target=_resolve(target, config, headers), **others)
+
+    return run
+
+
+# Gives a command the parameter `target`, a Target.
 target_options = together(
     click.argument("target"),
-    click.option(
-        "--config",
-        type=click.Path(path_type=Path),
-        metavar="FILE",
-        help="Find TARGET in this host config.",
-    ),
+    config_file("Find TARGET in this host config."),
     click.option(
         "--header",
         "-H",
@@ -39,12 +45,13 @@ target_options = together(
         metavar='"NAME: VALUE"',
         help="Send this header to a URL. Can be repeated.",
     ),
+    _resolving,
 )
 
 _HEADER = re.compile(r"\s*([\w!#$%&'*+.^`|~-]+)\s*[:=](.*)", re.ASCII | re.DOTALL)
 
 
-def resolve(target: str, config: Path | None = None, headers: Sequence[str] = ()) -> Target:
+def _resolve(target: str, config: Path | None, headers: Sequence[str]) -> Target:
     found = _find(target, config)
     if not isinstance(found.address, str):
         if headers:

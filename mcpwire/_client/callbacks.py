@@ -2,37 +2,27 @@
 
 import asyncio
 import inspect
-import logging
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from pydantic import BaseModel, ValidationError
 
+from mcpwire import types
 from mcpwire._client.link import LOG, PROGRESS, Ear
+from mcpwire._log import logger
 from mcpwire._protocol.adapt import ELICIT, LIST_ROOTS, SAMPLE
 from mcpwire._protocol.codes import bad_params
 from mcpwire._protocol.framing import Object
 from mcpwire.errors import MCPError
-from mcpwire.types import (
-    CreateMessageRequestParams,
-    CreateMessageResult,
-    ElicitRequestParams,
-    ElicitResult,
-    ErrorData,
-    ListRootsResult,
-    LoggingMessageNotificationParams,
-)
-
-logger = logging.getLogger("mcpwire")
 
 Callback: TypeAlias = Callable[..., Any]
 
 _MAX_BACKLOG = 100_000
 _QUESTIONS: dict[str, tuple[type[BaseModel] | None, type[BaseModel]]] = {
-    ELICIT: (ElicitRequestParams, ElicitResult),
-    SAMPLE: (CreateMessageRequestParams, CreateMessageResult),
-    LIST_ROOTS: (None, ListRootsResult),
+    ELICIT: (types.ElicitRequestParams, types.ElicitResult),
+    SAMPLE: (types.CreateMessageRequestParams, types.CreateMessageResult),
+    LIST_ROOTS: (None, types.ListRootsResult),
 }
 
 
@@ -86,7 +76,8 @@ class Callbacks(Ear):
 
     def notified(self, method: str, params: Object) -> None:
         if method == LOG and (on_log := self._on_log) is not None:
-            self.relay.put(lambda: on_log(LoggingMessageNotificationParams.model_validate(params)))
+            entry = types.LoggingMessageNotificationParams
+            self.relay.put(lambda: on_log(entry.model_validate(params)))
         elif self.on_message is not None:
             self.relay.put(self.on_message, method, params)
 
@@ -99,7 +90,7 @@ class Callbacks(Ear):
         except ValidationError as error:
             raise bad_params(f"The server's {method} is malformed: {error}") from None
         answer = await _call(self.answerers[method], self._client, *arguments)
-        if isinstance(answer, ErrorData):
+        if isinstance(answer, types.ErrorData):
             raise MCPError(answer.code, answer.message, answer.data)
         result = result_type.model_validate(answer).model_dump(mode="json", exclude_none=True)
         if method == ELICIT and result["action"] == "accept" and "requestedSchema" in params:

@@ -16,12 +16,10 @@ from mcpwire._client.endpoint import Endpoint, client_limits
 from mcpwire._client.follow import Follower
 from mcpwire._client.link import Link
 from mcpwire._client.opening import MODES
-from mcpwire._client.remote import Remote
-from mcpwire._client.rounds import until_complete
+from mcpwire._client.remote import Remote, until_complete
 from mcpwire._protocol.adapt import ELICIT, LIST_ROOTS, SAMPLE
 from mcpwire._protocol.codes import INTERNAL_ERROR
-from mcpwire._protocol.framing import Object, from_model
-from mcpwire._protocol.revisions import SERVER_INFO_KEY
+from mcpwire._protocol.framing import Object, from_model, present
 from mcpwire._protocol.topics import LIST_TOPICS, is_uri
 from mcpwire._session.settings import MIB
 from mcpwire.errors import ConnectionClosedError, MCPError
@@ -78,7 +76,7 @@ class Client:
             "sampling": {} if sampling_callback else None,
             "roots": {} if list_roots_callback else None,
         }
-        self._capabilities = _present(implied | (capabilities or {}))
+        self._capabilities = present(implied | (capabilities or {}))
         self._remote = self._new_remote()
         self._remote.closed = True
 
@@ -125,8 +123,7 @@ class Client:
 
     @property
     def server_info(self) -> types.Implementation | None:
-        said = self._link.introduction
-        info = said.get("serverInfo") or said.get("_meta", {}).get(SERVER_INFO_KEY)
+        info = self._link.server_info
         return _read(types.Implementation, {"version": "", **info}) if info else None
 
     @property
@@ -193,7 +190,7 @@ class Client:
         meta: Object | None = None,
     ) -> types.CallToolResult:
         """A tool that fails gives a result with `is_error`, not an exception."""
-        params = _present({"name": name, "arguments": arguments or {}, "_meta": meta})
+        params = present({"name": name, "arguments": arguments or {}, "_meta": meta})
         result = await self.request("tools/call", params, read_timeout_seconds, progress_callback)
         return _read(types.CallToolResult, result)
 
@@ -215,7 +212,7 @@ class Client:
     ) -> types.CompleteResult:
         """`argument` is `{"name": ..., "value": ...}`, with what has been typed so far."""
         context = {"arguments": dict(context_arguments)} if context_arguments else None
-        params = _present({"ref": from_model(ref), "argument": dict(argument), "context": context})
+        params = present({"ref": from_model(ref), "argument": dict(argument), "context": context})
         return _read(types.CompleteResult, await self.request("completion/complete", params))
 
     @contextlib.asynccontextmanager
@@ -268,10 +265,6 @@ async def _within(seconds: float, method: str) -> AsyncIterator[None]:
         if deadline.expired():
             raise TimeoutError(f"No answer to {method} within {seconds:g} s") from None
         raise
-
-
-def _present(values: Mapping[str, Any]) -> Object:
-    return {key: value for key, value in values.items() if value is not None}
 
 
 def _read(model: type[Result], result: Object) -> Result:

@@ -2,18 +2,15 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Callable
 from typing import Protocol
 
-from mcpwire._client.backoff import Backoff
-from mcpwire._client.link import Ear, Link
+from mcpwire._client.link import Backoff, Ear, Link
+from mcpwire._log import logger
 from mcpwire._protocol import codes
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.topics import ACKNOWLEDGED, LIST_TOPICS, UPDATED, is_uri
 from mcpwire.errors import ConnectionClosedError, MCPError
-
-logger = logging.getLogger("mcpwire")
 
 _PASSING = (codes.UNAVAILABLE, codes.LIMIT_EXCEEDED, codes.INTERNAL_ERROR)
 _FILTERS = {topic: f"{kind}ListChanged" for kind, topic in LIST_TOPICS.items()}

@@ -4,8 +4,7 @@ from collections.abc import AsyncIterator
 
 import httpx2
 
-from mcpwire._client.endpoint import Endpoint
-from mcpwire._client.urls import is_local, shown
+from mcpwire._client.endpoint import Endpoint, is_local, shown
 from mcpwire._protocol.codes import too_large
 from mcpwire._session.settings import Limits
 from mcpwire.errors import ConnectionClosedError

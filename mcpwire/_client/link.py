@@ -2,25 +2,28 @@
 
 import asyncio
 import contextlib
-import logging
+import random
+import time
 from collections.abc import Callable
 
+from mcpwire._log import logger
 from mcpwire._protocol import framing
 from mcpwire._protocol.codes import LIMIT_EXCEEDED, METHOD_NOT_FOUND, quoted
 from mcpwire._protocol.framing import Object, RequestId
 from mcpwire._protocol.headers import Mirrors
-from mcpwire._protocol.revisions import ASSUMED, SUBSCRIPTION_KEY, Revision
+from mcpwire._protocol.revisions import ASSUMED, SERVER_INFO_KEY, SUBSCRIPTION_KEY, Revision
 from mcpwire._session.outbox import Outbox
 from mcpwire._session.peer import CANCELLED, Call, Peer, read_error
 from mcpwire._session.settings import Limits
 from mcpwire.errors import ConnectionClosedError, MCPError
 
-logger = logging.getLogger("mcpwire")
-
 PROGRESS = "notifications/progress"
 LOG = "notifications/message"
 # Before these are answered there is no conversation in which to cancel them.
 OPENINGS = ("initialize", "server/discover")
+_FIRST_DELAY, _LONGEST_DELAY = 0.1, 5.0
+# A connection that lasts this long was a success, not a server that hangs up at once.
+_STEADY = 1.0
 
 
 class NotDelivered(ConnectionClosedError):
@@ -69,6 +72,11 @@ class Link(Peer):
         self._calls: dict[RequestId, tuple[Object, Ear | None]] = {}
         self._opened: asyncio.Future[None] = self.loop.create_future()
         self.life: asyncio.Task[None] | None = None
+
+    @property
+    def server_info(self) -> Object:
+        said = self.introduction
+        return said.get("serverInfo") or said.get("_meta", {}).get(SERVER_INFO_KEY) or {}
 
     async def live(self) -> None:
         """Connect, call `opened()`, carry messages until `lost` is set, and release everything."""
@@ -211,3 +219,22 @@ def explain(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     return str(error) or type(error).__name__
+
+
+class Backoff:
+    """Waits between attempts to reconnect."""
+
+    def __init__(self) -> None:
+        self._delay = _FIRST_DELAY
+        self._connected_at: float | None = None
+
+    def connected(self) -> None:
+        self._connected_at = time.monotonic()
+
+    async def wait(self, at_least: float = 0) -> None:
+        if self._connected_at is not None and time.monotonic() - self._connected_at > _STEADY:
+            self._delay = _FIRST_DELAY
+        self._connected_at = None
+        # The spread keeps a restarted server from meeting all of its clients at once.
+        await asyncio.sleep(max(at_least, self._delay * random.uniform(0.5, 1)))
+        self._delay = min(2 * self._delay, _LONGEST_DELAY)

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from mcpwire._client.link import Link
-from mcpwire._runtime.connection import Connection
 from mcpwire._runtime.runtime import Runtimes
+from mcpwire._runtime.session import Connection
 from mcpwire._runtime.source import Trusted
 from mcpwire._session.outbox import Pump
 from mcpwire._session.settings import Limits

@@ -3,22 +3,13 @@
 import asyncio
 from typing import Any
 
+from mcpwire._client.endpoint import HttpStatus
 from mcpwire._client.link import Link
-from mcpwire._client.urls import HttpStatus
-from mcpwire._protocol import codes
+from mcpwire._protocol import codes, revisions
 from mcpwire._protocol.framing import Object
-from mcpwire._protocol.revisions import (
-    CAPABILITIES_KEY,
-    CLIENT_INFO_KEY,
-    LATEST,
-    LATEST_SESSION,
-    REVISIONS,
-    VERSION_KEY,
-    Revision,
-)
 from mcpwire.errors import MCPError
 
-MODES = ("auto", "legacy", *REVISIONS)
+MODES = ("auto", "legacy", *revisions.REVISIONS)
 # Some servers of the session era say nothing at all to a method that they do not know.
 _PROBE_SECONDS = 5
 _FROM_A_STATELESS_SERVER = (
@@ -30,25 +21,29 @@ _FROM_A_STATELESS_SERVER = (
 )
 
 
-def envelope(revision: Revision, info: Object, capabilities: Object) -> Object:
-    return {VERSION_KEY: revision.version, CLIENT_INFO_KEY: info, CAPABILITIES_KEY: capabilities}
+def envelope(revision: revisions.Revision, info: Object, capabilities: Object) -> Object:
+    return {
+        revisions.VERSION_KEY: revision.version,
+        revisions.CLIENT_INFO_KEY: info,
+        revisions.CAPABILITIES_KEY: capabilities,
+    }
 
 
 async def introduce(link: Link, mode: str, info: Object, capabilities: Object) -> None:
-    pinned = REVISIONS.get(mode)
+    pinned = revisions.REVISIONS.get(mode)
     if pinned is not None and pinned.stateless:
         return await _discover(link, pinned, info, capabilities)
     if mode != "auto" or not link.may_be_stateless:
         return await _initialize(link, pinned, info, capabilities)
     try:
         async with asyncio.timeout(None if link.has_request_streams else _PROBE_SECONDS):
-            return await _discover(link, LATEST, info, capabilities)
+            return await _discover(link, revisions.LATEST, info, capabilities)
     except TimeoutError:
         try:
             return await _initialize(link, None, info, capabilities)
         except MCPError:
             # It was only slow to start.
-            return await _discover(link, LATEST, info, capabilities)
+            return await _discover(link, revisions.LATEST, info, capabilities)
     except HttpStatus as error:
         if error.status in (401, 403):
             raise
@@ -62,10 +57,16 @@ async def introduce(link: Link, mode: str, info: Object, capabilities: Object) -
 
 def _supported(data: Any) -> list[str]:
     offered = data.get("supported") if isinstance(data, dict) else None
-    return [version for version in REVISIONS if isinstance(offered, list) and version in offered]
+    return [
+        version
+        for version in revisions.REVISIONS
+        if isinstance(offered, list) and version in offered
+    ]
 
 
-async def _discover(link: Link, revision: Revision, info: Object, capabilities: Object) -> None:
+async def _discover(
+    link: Link, revision: revisions.Revision, info: Object, capabilities: Object
+) -> None:
     params = {"_meta": envelope(revision, info, capabilities)}
     try:
         result = await link.call("server/discover", params)
@@ -85,12 +86,12 @@ async def _discover(link: Link, revision: Revision, info: Object, capabilities: 
 
 
 async def _initialize(
-    link: Link, pinned: Revision | None, info: Object, capabilities: Object
+    link: Link, pinned: revisions.Revision | None, info: Object, capabilities: Object
 ) -> None:
-    wanted = (pinned or LATEST_SESSION).version
+    wanted = (pinned or revisions.LATEST_SESSION).version
     params = {"protocolVersion": wanted, "capabilities": capabilities, "clientInfo": info}
     result = await link.call("initialize", params)
-    agreed = REVISIONS.get(str(result.get("protocolVersion")))
+    agreed = revisions.REVISIONS.get(str(result.get("protocolVersion")))
     if agreed is None or agreed.stateless or pinned not in (None, agreed):
         raise _no_common_revision(link, wanted, [result.get("protocolVersion")])
     link.revision, link.introduction = agreed, result

@@ -2,15 +2,16 @@
 
 import asyncio
 import contextlib
-import logging
-from typing import Any
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeAlias
+from urllib.parse import urlsplit
 
-from mcpwire._client.dial import Dial, dials
-from mcpwire._client.endpoint import Endpoint
+from mcpwire._client.endpoint import Endpoint, HttpStatus
 from mcpwire._client.follow import Follower, Followers
 from mcpwire._client.link import Ear, Link, NotDelivered
 from mcpwire._client.opening import envelope, introduce
-from mcpwire._client.urls import HttpStatus
+from mcpwire._log import logger
 from mcpwire._protocol.codes import FORBIDDEN, HEADER_MISMATCH, INTERNAL_ERROR, UNAVAILABLE, quoted
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.headers import find_mirrors
@@ -19,7 +20,7 @@ from mcpwire._protocol.revisions import LOG_LEVEL_KEY
 from mcpwire._version import __version__
 from mcpwire.errors import ConnectionClosedError, MCPError
 
-logger = logging.getLogger("mcpwire")
+Dial: TypeAlias = Callable[[], Link]
 
 _CONNECT_SECONDS = 60
 
@@ -191,3 +192,63 @@ def _learn(link: Link, tool: Object) -> bool:
         logger.warning("Left out the tool %s: %s", quoted(tool["name"]), error)
         return False
     return True
+
+
+def dials(endpoint: Endpoint) -> list[Dial]:
+    target: Any = endpoint.address
+    if hasattr(target, "running"):
+        from mcpwire._client.memory import MemoryLink
+
+        return [functools.partial(MemoryLink, target, endpoint.limits)]
+    if isinstance(target, Sequence) and target and not isinstance(target, str | bytes):
+        from mcpwire._client.stdio import StdioLink
+
+        return [functools.partial(StdioLink, [str(part) for part in target], endpoint)]
+    url = urlsplit(target if isinstance(target, str) else "")
+    if url.scheme not in ("http", "https", "ws", "wss") or not url.hostname:
+        raise ValueError(
+            f"Client takes an http(s) or ws(s) URL, a command as a list or a Server, not {target!r}"
+        )
+    if url.scheme in ("ws", "wss"):
+        from mcpwire._client.websocket import WebSocketLink
+
+        return [functools.partial(WebSocketLink, url.geturl(), endpoint)]
+    from mcpwire._client.sse import SseLink
+    from mcpwire._client.streamable import StreamableLink
+
+    choices: dict[str, Dial] = {
+        "http": functools.partial(StreamableLink, url.geturl(), endpoint),
+        "sse": functools.partial(SseLink, url.geturl(), endpoint),
+    }
+    if (transport := endpoint.transport) is None:
+        order = ("sse", "http") if url.path.rstrip("/").endswith("/sse") else ("http", "sse")
+        return [choices[name] for name in order]
+    if transport not in choices:
+        raise ValueError(f"transport must be 'http' or 'sse', not {transport!r}")
+    return [choices[transport]]
+
+
+async def until_complete(
+    send: Callable[[Object], Awaitable[Object]], params: Object, ear: Ear, max_rounds: int
+) -> Object:
+    result = await send(params)
+    rounds = 0
+    while (kind := result.get("resultType", "complete")) != "complete":
+        if kind != "input_required":
+            raise MCPError(INTERNAL_ERROR, f"The result has an unknown resultType, {quoted(kind)}")
+        if (rounds := rounds + 1) > max_rounds:
+            raise MCPError(INTERNAL_ERROR, f"The server still asks after {max_rounds} rounds")
+        retry = dict(params)
+        if questions := result.get("inputRequests"):
+            # In turn, since a person may be the one to answer.
+            retry["inputResponses"] = {
+                key: await ear.asked(question["method"], question.get("params") or {})
+                for key, question in questions.items()
+            }
+        else:
+            # Nothing is asked, so the server wants time.
+            await asyncio.sleep(min(0.05 * 2**rounds, 1))
+        if "requestState" in result:
+            retry["requestState"] = result["requestState"]
+        result = await send(retry)
+    return result

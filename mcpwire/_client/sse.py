@@ -7,10 +7,9 @@ from urllib.parse import urljoin
 
 import httpx2
 
-from mcpwire._client.endpoint import Endpoint
+from mcpwire._client.endpoint import Endpoint, HttpStatus, refusal, shown
 from mcpwire._client.http import EVENTS, JSON, http_client, is_stream, read_body, read_events
 from mcpwire._client.link import Link, explain
-from mcpwire._client.urls import HttpStatus, refusal, shown
 from mcpwire._protocol import framing
 from mcpwire._session.outbox import Pump
 

@@ -2,25 +2,21 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
 import httpx2
 
-from mcpwire._client.backoff import Backoff
-from mcpwire._client.endpoint import Endpoint
+from mcpwire._client.endpoint import Endpoint, refusal, shown
 from mcpwire._client.http import EVENTS, JSON, http_client, is_stream, read_body, read_events
-from mcpwire._client.link import Ear, Link, NotDelivered, explain
-from mcpwire._client.urls import refusal, shown
+from mcpwire._client.link import Backoff, Ear, Link, NotDelivered, explain
+from mcpwire._log import logger
 from mcpwire._protocol import framing, headers
 from mcpwire._protocol.framing import Object, RequestId
 from mcpwire._protocol.revisions import VERSION_KEY
 from mcpwire._session.outbox import Pump
 from mcpwire.errors import ConnectionClosedError, MCPError
-
-logger = logging.getLogger("mcpwire")
 
 _POST = {"Accept": f"{JSON}, {EVENTS}", "Content-Type": JSON}
 # Seconds that the last small requests of a call or a session get.

@@ -7,9 +7,8 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.typing import Subprotocol
 
-from mcpwire._client.endpoint import Endpoint
+from mcpwire._client.endpoint import Endpoint, is_local, refusal, shown
 from mcpwire._client.link import Link
-from mcpwire._client.urls import is_local, refusal, shown
 from mcpwire._session.outbox import Pump
 
 

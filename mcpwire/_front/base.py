@@ -65,23 +65,12 @@ class BaseServer:
         if unknown := options.get("cache_hints", {}).keys() - cacheable:
             raise ValueError(f"cache_hints takes {sorted(cacheable)}, not {sorted(unknown)}")
         self.name = name
-        settings = Settings(
-            limits=options.get("limits"),
-            allowed_hosts=options.get("allowed_hosts"),
-            allowed_origins=options.get("allowed_origins"),
-            redis=options.get("redis"),
-            secret=options.get("secret"),
-            token_verifier=options.get("token_verifier"),
-            auth=options.get("auth"),
-        )
-        icons = [
-            framing.from_model(Icon.model_validate(each)) for each in options.get("icons") or ()
-        ]
+        icons = [Icon.model_validate(icon) for icon in options.get("icons") or ()]
         details = {
             "title": options.get("title"),
             "description": options.get("description"),
             "websiteUrl": options.get("website_url"),
-            "icons": icons,
+            "icons": [*map(framing.from_model, icons)],
         }
         extra = {
             "experimental": dict(options.get("experimental_capabilities", {})),
@@ -94,7 +83,7 @@ class BaseServer:
         self._definition = Definition(
             handlers,
             {"name": name, "version": str(version or "0.0.0")} | _present(details),
-            settings,
+            Settings(options),
             lambda: lifespan(self),
             instructions,
             pushes=options.get("subscriptions", True),

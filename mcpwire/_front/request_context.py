@@ -6,18 +6,12 @@ from typing import Any
 
 from pydantic import AnyUrl
 
+from mcpwire import types
 from mcpwire._front.base import BaseServer
 from mcpwire._protocol.framing import Object
 from mcpwire._server.asking import LiveChannel
 from mcpwire._server.context import Context, request_of
 from mcpwire._session.peer import Call
-from mcpwire.types import (
-    CreateMessageResult,
-    ElicitResult,
-    ListRootsResult,
-    LoggingLevel,
-    SamplingMessage,
-)
 
 
 class _Meta:
@@ -34,7 +28,7 @@ class _Session:
 
     async def send_log_message(
         self,
-        level: LoggingLevel,
+        level: types.LoggingLevel,
         data: Any,
         logger: str | None = None,
         related_request_id: object = None,
@@ -73,21 +67,21 @@ class _Session:
 
     async def create_message(
         self,
-        messages: Sequence[SamplingMessage],
+        messages: Sequence[types.SamplingMessage],
         *,
         related_request_id: object = None,
         **options: Any,
-    ) -> CreateMessageResult:
+    ) -> types.CreateMessageResult:
         return await self._ctx.sample(messages, **options)
 
-    async def list_roots(self) -> ListRootsResult:
+    async def list_roots(self) -> types.ListRootsResult:
         return await self._ctx.list_roots()
 
     async def elicit(
         self, message: str, requestedSchema: Object, related_request_id: object = None
-    ) -> ElicitResult:
+    ) -> types.ElicitResult:
         answer = await self._ctx.elicit(message, requestedSchema)
-        return ElicitResult(action=answer.action, content=answer.data)
+        return types.ElicitResult(action=answer.action, content=answer.data)
 
     elicit_form = elicit
 

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Unpack, overload
 
 from mcpwire._front.base import BaseServer, F, ServerOptions
+from mcpwire._server.catalog import CommonOptions
 from mcpwire._server.functions import name_of, registering
 from mcpwire._server.prompts import Prompt
 from mcpwire._server.resources import Resource, ResourceOptions
 from mcpwire._server.router import Router
 from mcpwire._server.templates import Template
-from mcpwire._server.tools import CommonOptions, Tool, ToolOptions
+from mcpwire._server.tools import Tool, ToolOptions
 from mcpwire.transports import _stdio
 
 
@@ -98,7 +99,7 @@ class Server(BaseServer):
         self._rewatch(self._router.resources.remove_watcher(uri))
 
     def _rewatch(self, template: Template) -> None:
-        self._runtimes.on_each(lambda each: each.hub.rewatch(template.fits))
+        self._runtimes.on_each(lambda runtime: runtime.hub.rewatch(template.match))
 
     def run(
         self,

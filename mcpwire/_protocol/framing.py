@@ -105,6 +105,10 @@ def from_model(model: Any) -> Object:
     return plain
 
 
+def present(fields: Object) -> Object:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def request(request_id: RequestId, method: str, params: Object) -> bytes:
     return encode({"jsonrpc": "2.0", "id": request_id, "method": method, "params": params})
 
@@ -120,13 +124,9 @@ def result(request_id: RequestId, value: Object) -> bytes:
 
 
 def error(request_id: RequestId | None, cause: MCPError) -> bytes:
-    body: Object = {"code": cause.code, "message": cause.message}
-    if cause.data is not None:
-        body["data"] = cause.data
+    body = present({"code": cause.code, "message": cause.message, "data": cause.data})
     # MCP leaves out an id that could not be read, where plain JSON-RPC has null.
-    if request_id is None:
-        return encode({"jsonrpc": "2.0", "error": body})
-    return encode({"jsonrpc": "2.0", "id": request_id, "error": body})
+    return encode(present({"jsonrpc": "2.0", "id": request_id, "error": body}))
 
 
 def id_of(message: Any, key: str = "id") -> RequestId | None:

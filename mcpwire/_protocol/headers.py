@@ -69,26 +69,18 @@ def check_standard(headers: Headers, method: str, params: Object) -> None:
     version = meta.get(VERSION_KEY) if type(meta) is dict else None
     key = METHODS.get(method, CUSTOM).subject
     subject = None if key is None else params.get(key)
-    _check_standard(
-        headers.get(b"mcp-protocol-version"),
-        version if type(version) is str else None,
-        headers.get(b"mcp-method"),
-        method,
-        headers.get(b"mcp-name"),
-        subject if subject is None or type(subject) is str else _as_text(subject),
-    )
+    version = version if type(version) is str else None
+    subject = subject if subject is None or type(subject) is str else _as_text(subject)
+    raw = headers.get(b"mcp-protocol-version"), headers.get(b"mcp-method"), headers.get(b"mcp-name")
+    _check_standard(raw, version, method, subject)
 
 
 # The same few combinations come again and again. Only those that pass are remembered.
 @functools.lru_cache(maxsize=256)
 def _check_standard(
-    raw_version: bytes | None,
-    version: str | None,
-    raw_method: bytes | None,
-    method: str,
-    raw_subject: bytes | None,
-    subject: str | None,
+    raw: tuple[bytes | None, ...], version: str | None, method: str, subject: str | None
 ) -> None:
+    raw_version, raw_method, raw_subject = raw
     # A body with no version is the dispatcher's to refuse, with another code.
     if version is not None:
         _expect("MCP-Protocol-Version", raw_version, version)

@@ -27,9 +27,9 @@ class Hub:
             self._watchers.start(topic, self.publish)
         self._feeds[topic].add(feed)
 
-    def rewatch(self, affected: Callable[[str], bool]) -> None:
-        """A watcher was added or removed while these topics may have had subscribers."""
-        for topic in filter(affected, self._feeds):
+    def rewatch(self, match: Callable[[str], object | None]) -> None:
+        """A watcher was added or removed for the topics that match, which may have subscribers."""
+        for topic in (each for each in self._feeds if match(each) is not None):
             self._watchers.start(topic, self.publish)
 
     def catch_up(self, feed: Feed, topic: str) -> None:

@@ -3,14 +3,12 @@
 import asyncio
 import contextlib
 import functools
-import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from typing import Any, TypeAlias
 
+from mcpwire._log import logger
 from mcpwire._protocol.topics import is_uri
-
-logger = logging.getLogger("mcpwire")
 
 # A generator function, with the values from a URI.
 Watcher: TypeAlias = functools.partial[AsyncGenerator[Any, None]]

@@ -28,23 +28,12 @@ _YOUNG_OBJECTS = 10_000
 def run(main: Coroutine[Any, Any, None]) -> None:
     """Run a server that has the process to itself."""
     calm_collector()
-    runner, failure = asyncio.Runner(loop_factory=new_event_loop), None
-    with leaving_stuck_threads():
-        try:
-            with contextlib.suppress(KeyboardInterrupt):
-                runner.run(main)
-        except BaseException as error:
-            failure = error
-            raise
-        finally:
-            # Closing a loop waits for its tasks and threads, and a cancelled tool may never end.
-            timer = threading.Timer(_STUCK_SECONDS, _report_and_exit, [failure])
-            timer.daemon = True
-            timer.start()
-            try:
-                runner.close()
-            finally:
-                timer.cancel()
+    with (
+        asyncio.Runner(loop_factory=new_event_loop) as runner,
+        leaving_what_is_stuck(runner.get_loop()),
+        contextlib.suppress(KeyboardInterrupt),
+    ):
+        runner.run(main)
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:
@@ -65,6 +54,16 @@ def calm_collector() -> None:
         gc.set_threshold(_YOUNG_OBJECTS, *older)
 
 
+def allow_many_sockets() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with contextlib.suppress(ValueError, OSError):
+            wanted = 65536 if hard == resource.RLIM_INFINITY else hard
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
 def exit_after(wait: Callable[[], int | None], seconds: float) -> None:
     """End the process so long after `wait` has returned a status, even if the loop is blocked."""
 
@@ -76,39 +75,36 @@ def exit_after(wait: Callable[[], int | None], seconds: float) -> None:
     threading.Thread(target=watch, name="mcpwire-exit", daemon=True).start()
 
 
-def _report_and_exit(failure: BaseException | None) -> None:
-    if isinstance(failure, Exception):
-        traceback.print_exception(failure)
-    elif isinstance(failure, SystemExit) and isinstance(failure.code, str):
-        print(failure.code, file=sys.stderr)
-    exit_after(lambda: _status_of(failure), 0)
-
-
-def _status_of(failure: BaseException | None) -> int:
-    if isinstance(failure, SystemExit):
-        return failure.code if isinstance(failure.code, int) else int(failure.code is not None)
-    return int(isinstance(failure, Exception))
-
-
 @contextlib.contextmanager
-def leaving_stuck_threads() -> Iterator[None]:
-    """Python's exit waits for worker threads, and a cancelled tool may never leave its own.
+def leaving_what_is_stuck(closing: asyncio.AbstractEventLoop | None = None) -> Iterator[None]:
+    """Closing a loop and exiting Python both wait for threads, and a cancelled tool may never end.
 
-    A server that has failed does not wait for the program's own threads either.
+    A process that must be ended by force still tells of the block's failure, and has its status.
     """
-    status = 0
+    failure, status = "", 0
 
     def stuck() -> int | None:
+        deadline = time.monotonic() + _STUCK_SECONDS
+        while closing is not None and not closing.is_closed():
+            if time.monotonic() > deadline:
+                print(failure, end="", file=sys.stderr, flush=True)
+                return status
+            time.sleep(0.01)
         threading.main_thread().join()
         time.sleep(_STUCK_SECONDS)
         left = [each for each in threading.enumerate() if each.is_alive()]
         workers = any(each.name.startswith(("AnyIO", "asyncio_")) for each in left)
+        # A server that has failed does not wait for the program's own threads either.
         return status if workers or (status and not all(each.daemon for each in left)) else None
 
     try:
         yield
-    except BaseException as error:
-        status = _status_of(error)
+    except Exception:
+        failure, status = traceback.format_exc(), 1
+        raise
+    except SystemExit as asked:
+        code = asked.code or 0
+        failure, status = ("", code) if isinstance(code, int) else (f"{code}\n", 1)
         raise
     finally:
         exit_after(stuck, 0)

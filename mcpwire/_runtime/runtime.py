@@ -3,15 +3,15 @@
 import asyncio
 import contextlib
 import contextvars
-import logging
 import secrets
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
-from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from mcpwire._backends.bus import Bus, LocalBus, Op
 from mcpwire._backends.sessions import MemorySessions, SessionStore
+from mcpwire._log import logger
 from mcpwire._protocol.codes import unavailable
 from mcpwire._protocol.framing import Object
 from mcpwire._push.hub import Hub
@@ -22,8 +22,6 @@ from mcpwire.errors import MCPError
 
 if TYPE_CHECKING:
     from mcpwire._backends.publisher import Publisher
-
-logger = logging.getLogger("mcpwire")
 
 # Answers one call of a session.
 Dispatch: TypeAlias = Callable[[Any, Call], Awaitable[Object]]
@@ -194,23 +192,18 @@ class Runtime:
             await asyncio.wait(tasks, timeout=_UNWIND_SECONDS)
 
 
+@dataclass(eq=False)
 class Runtimes:
     """Starts and finds a server's runtime on each event loop, and holds what outlives one."""
 
-    def __init__(
-        self,
-        name: str,
-        settings: Settings,
-        lifespan: Callable[[], AbstractAsyncContextManager[Any]],
-        find_watcher: Callable[[str], Watcher | None],
-        new_dispatch: Callable[[], Dispatch],
-    ) -> None:
-        self.name = name
-        self.settings = settings
-        self.lifespan = lifespan
-        self.find_watcher = find_watcher
-        self.new_dispatch = new_dispatch
-        self.session_store = MemorySessions(settings.limits.session_idle_timeout)
+    name: str
+    settings: Settings
+    lifespan: Callable[[], contextlib.AbstractAsyncContextManager[Any]]
+    find_watcher: Callable[[str], Watcher | None]
+    new_dispatch: Callable[[], Dispatch]
+
+    def __post_init__(self) -> None:
+        self.session_store = MemorySessions(self.settings.limits.session_idle_timeout)
         self.secret = secrets.token_urlsafe(32)
         # Replaced, never changed, so that any thread can read it.
         self.all: tuple[Runtime, ...] = ()

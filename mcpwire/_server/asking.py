@@ -9,7 +9,7 @@ from typing import Any
 
 from mcpwire._protocol.adapt import ELICIT, adapt_question
 from mcpwire._protocol.codes import bad_params
-from mcpwire._protocol.framing import EncodeError, Object
+from mcpwire._protocol.framing import EncodeError, Object, present
 from mcpwire._protocol.methods import CUSTOM, METHODS
 from mcpwire._server.request import Channel, Handler, Request
 from mcpwire._server.sealing import fingerprint, seal, unseal
@@ -98,9 +98,8 @@ class RoundChannel(Channel):
 
     async def ask(self, request: Request, method: str, params: Object, key: str | None) -> Object:
         if not METHODS.get(request.method, CUSTOM).asks:
-            raise RuntimeError(
-                f"A stateless client cannot be asked anything during {request.method}"
-            )
+            during = request.method
+            raise RuntimeError(f"A stateless client cannot be asked anything during {during}")
         params = {name: value for name, value in params.items() if name != "elicitationId"}
         if (answer := self.open_round(request).answer_to(method, params, key)) is not None:
             return answer
@@ -185,13 +184,10 @@ class Round:
         self._open[name] = {"method": method, "params": params}
         return None
 
-    def input_required(self, requests: Object | None = None) -> Object:
+    def input_required(self, requests: Object | None = None, memo: Object | None = None) -> Object:
         answers = {name: each for name, each in self._answers.items() if name in self._asked}
-        state = {"asked": self._asked, "answers": answers, "memo": self.memo}
-        sealed = seal(
-            state, *self._bindings, self._runtime.secrets, self._runtime.limits.ask_timeout
-        )
-        result: Object = {"resultType": "input_required", "requestState": sealed}
-        if requests := requests or self._open:
-            result["inputRequests"] = requests
-        return result
+        state = {"asked": self._asked, "answers": answers, "memo": memo or self.memo}
+        keys, lifetime = self._runtime.secrets, self._runtime.limits.ask_timeout
+        sealed = seal(state, *self._bindings, keys, lifetime)
+        result = {"resultType": "input_required", "requestState": sealed}
+        return result | present({"inputRequests": requests or self._open or None})

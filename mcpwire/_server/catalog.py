@@ -2,9 +2,10 @@
 
 import base64
 import bisect
+import inspect
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypedDict, TypeVar
 
 from pydantic import BaseModel
 
@@ -12,19 +13,64 @@ from mcpwire._protocol import framing
 from mcpwire._protocol.codes import bad_params, quoted
 from mcpwire._protocol.framing import Object
 from mcpwire._runtime.source import InsufficientScope
+from mcpwire._server.functions import Signature, as_async, name_of
 from mcpwire._server.request import Request
 from mcpwire._session.settings import as_tuple
 from mcpwire.errors import MCPError
+from mcpwire.types import CacheHint, Icon
+
+# A listing with a value of the wrong type would make a strict client refuse the whole list.
+_OPTION_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("name", "title", "description", "mime_type"), str),
+    **dict.fromkeys(("meta", "input_schema", "output_schema"), dict),
+    "size": int,
+    "timeout": int | float,
+    "cache": CacheHint,
+}
+
+
+class CommonOptions(TypedDict, total=False):
+    name: str
+    title: str
+    description: str
+    icons: Sequence[Icon]
+    meta: Object
+    scopes: Sequence[str]
+    thread: bool
 
 
 class Entry:
-    def __init__(self, key: str, listing: Object, scopes: Sequence[str]) -> None:
-        self.key = key
-        self.listing = {name: _plain(each) for name, each in listing.items() if each is not None}
+    """A registered function."""
+
+    position = 0
+
+    def __init__(
+        self, function: Any, options: CommonOptions, known: Any, schema: Object | None = None
+    ) -> None:
+        """`known` declares the valid options."""
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError("it is a generator, and must return its result instead")
+        if strange := options.keys() - known.__optional_keys__:
+            raise TypeError(f"there is no option {', '.join(sorted(strange))}")
+        for name, value in options.items():
+            if value is not None and not isinstance(value, kind := _OPTION_TYPES.get(name, object)):
+                raise TypeError(f"{name} must be {getattr(kind, '__name__', kind)}, not {value!r}")
+        self.signature = Signature(function, schema)
+        self.run = as_async(function, thread=options.get("thread", True))
+        self.scopes = frozenset(as_tuple(options.get("scopes", ())))
+        self.key = options.get("name") or name_of(function)
+        self.listing: Object = {}
+        about = options.get("description") or self.signature.description
+        icons = [Icon.model_validate(icon) for icon in options.get("icons") or ()]
+        self.show(name=self.key, title=options.get("title"), description=about)
+        self.show(icons=icons or None, _meta=options.get("meta"))
+
+    def show(self, **fields: Any) -> None:
+        """Add to what a list says of it."""
+        fields = {name: _plain(value) for name, value in framing.present(fields).items()}
         # One entry that cannot be encoded would fail the whole list.
-        framing.encode(self.listing)
-        self.scopes = frozenset(as_tuple(scopes))
-        self.position = 0
+        framing.encode(fields)
+        self.listing |= fields
 
 
 def _plain(value: Any) -> Any:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 from typing_extensions import TypeVar
 
+from mcpwire import types
 from mcpwire._protocol import framing
 from mcpwire._protocol.adapt import ELICIT, LIST_ROOTS, SAMPLE
 from mcpwire._protocol.codes import bad_params
@@ -17,15 +18,6 @@ from mcpwire._server.asking import ask
 from mcpwire._server.request import Request
 from mcpwire._server.schemas import describe
 from mcpwire.auth import AccessToken
-from mcpwire.types import (
-    Answer,
-    CreateMessageRequestParams,
-    CreateMessageResult,
-    ElicitResult,
-    ListRootsResult,
-    LoggingLevel,
-    SamplingMessage,
-)
 
 if TYPE_CHECKING:
     from starlette.requests import HTTPConnection
@@ -95,14 +87,13 @@ class Context(Generic[State]):
         if token is None or not self._progress < progress < math.inf:
             return
         self._progress = progress
-        params: Object = {"progressToken": token, "progress": progress}
-        if total is not None and math.isfinite(total):
-            params["total"] = total
-        if message is not None:
-            params["message"] = message
-        await self.notify("notifications/progress", params)
+        total = total if total is not None and math.isfinite(total) else None
+        params = {"progressToken": token, "progress": progress, "total": total, "message": message}
+        await self.notify("notifications/progress", framing.present(params))
 
-    async def log(self, level: LoggingLevel, data: Any, logger_name: str | None = None) -> None:
+    async def log(
+        self, level: types.LoggingLevel, data: Any, logger_name: str | None = None
+    ) -> None:
         if level not in SEVERITY:
             raise ValueError(f"The log level must be one of {', '.join(SEVERITY)}, not {level!r}")
         wanted = self._request.log_level
@@ -135,54 +126,58 @@ class Context(Generic[State]):
     @overload
     async def elicit(
         self, message: str, schema: type[Model], *, key: str | None = None
-    ) -> Answer[Model]: ...
+    ) -> types.Answer[Model]: ...
     @overload
     async def elicit(
         self, message: str, schema: Object, *, key: str | None = None
-    ) -> Answer[Object]: ...
+    ) -> types.Answer[Object]: ...
     async def elicit(
         self, message: str, schema: type[BaseModel] | Object, *, key: str | None = None
-    ) -> Answer[Any]:
+    ) -> types.Answer[Any]:
         """Ask the user to fill in a form. Code before a question may run again: ask, then act."""
         from mcpwire._server.forms import form_schema, read_form
 
         params = {"mode": "form", "message": message, "requestedSchema": form_schema(schema)}
-        result = _read(ElicitResult, await self._ask(ELICIT, params, key))
-        accepted = result.action == "accept"
-        return Answer(result.action, read_form(schema, result.content or {}) if accepted else None)
+        result = await self._ask(ELICIT, params, key, types.ElicitResult)
+        data = read_form(schema, result.content or {}) if result.action == "accept" else None
+        return types.Answer(result.action, data)
 
     async def elicit_url(
         self, message: str, url: str, elicitation_id: str | None = None, *, key: str | None = None
-    ) -> Answer[None]:
+    ) -> types.Answer[None]:
         """Ask the user to open a page. Accepting means only that they agreed to open it."""
-        params = {"mode": "url", "message": message, "url": url}
-        if elicitation_id is not None:
-            params["elicitationId"] = elicitation_id
-        return Answer(_read(ElicitResult, await self._ask(ELICIT, params, key)).action, None)
+        params = {"mode": "url", "message": message, "url": url, "elicitationId": elicitation_id}
+        result = await self._ask(ELICIT, framing.present(params), key, types.ElicitResult)
+        return types.Answer(result.action, None)
 
     async def sample(
         self,
-        messages: str | Sequence[str | SamplingMessage | Object],
+        messages: str | Sequence[str | types.SamplingMessage | Object],
         *,
         max_tokens: int = 1024,
         key: str | None = None,
         **options: Any,
-    ) -> CreateMessageResult:
+    ) -> types.CreateMessageResult:
         """Ask the client's model. `options` are fields of `CreateMessageRequestParams`."""
         turns: list[Any] = [
             {"role": "user", "content": each} if isinstance(each, str) else each
             for each in ([messages] if isinstance(messages, str) else messages)
         ]
-        params = CreateMessageRequestParams(messages=turns, max_tokens=max_tokens, **options)
+        params = types.CreateMessageRequestParams(messages=turns, max_tokens=max_tokens, **options)
         if params.model_extra:
             raise TypeError(f"sample() has no option {', '.join(params.model_extra)}")
-        return _read(CreateMessageResult, await self._ask(SAMPLE, framing.from_model(params), key))
+        return await self._ask(SAMPLE, framing.from_model(params), key, types.CreateMessageResult)
 
-    async def list_roots(self, *, key: str | None = None) -> ListRootsResult:
-        return _read(ListRootsResult, await self._ask(LIST_ROOTS, {}, key))
+    async def list_roots(self, *, key: str | None = None) -> types.ListRootsResult:
+        return await self._ask(LIST_ROOTS, {}, key, types.ListRootsResult)
 
-    async def _ask(self, method: str, params: Object, key: str | None) -> Object:
-        return await ask(request_of(self), method, params, key)
+    async def _ask(self, method: str, params: Object, key: str | None, kind: type[Model]) -> Model:
+        answer = await ask(request_of(self), method, params, key)
+        try:
+            return kind.model_validate(answer)
+        except ValidationError as error:
+            problem = f"The answer is not a valid {error.title}: {describe(error)}"
+            raise bad_params(problem) from None
 
 
 def context_of(request: Request) -> Context[Any]:
@@ -199,10 +194,3 @@ def request_of(ctx: Context[Any]) -> Request:
     request = ctx._request  # noqa: SLF001
     request.method, request.params, request.meta = ctx.method, ctx.params, ctx.meta
     return request
-
-
-def _read(model: type[Model], answer: Object) -> Model:
-    try:
-        return model.model_validate(answer)
-    except ValidationError as error:
-        raise bad_params(f"The answer is not a valid {error.title}: {describe(error)}") from None

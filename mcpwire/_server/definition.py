@@ -71,9 +71,8 @@ class Definition:
         params, call = request.params, request.channel.call
         requested, capabilities = params.get("protocolVersion"), params.get("capabilities") or {}
         if type(requested) is not str or type(capabilities) is not dict:
-            raise bad_params(
-                'initialize needs a "protocolVersion" string and a "capabilities" object'
-            )
+            needs = 'a "protocolVersion" string and a "capabilities" object'
+            raise bad_params(f"initialize needs {needs}")
         if call.reply != call.outbox.reply:
             raise bad_request("initialize cannot be part of a batch")
         revision = REVISIONS.get(requested)

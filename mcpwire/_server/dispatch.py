@@ -5,21 +5,11 @@ import sys
 from collections.abc import Awaitable
 from typing import Any
 
-from mcpwire._protocol import framing
+from mcpwire._protocol import framing, revisions
 from mcpwire._protocol.codes import INVALID_PARAMS, METHOD_NOT_FOUND, Refusal, quoted
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.methods import CUSTOM, METHODS, Method
-from mcpwire._protocol.revisions import (
-    CAPABILITIES_KEY,
-    LOG_LEVEL_KEY,
-    REVISIONS,
-    SERVER_INFO_KEY,
-    VERSION_KEY,
-    Revision,
-    checked_level,
-    claims_stateless,
-    unsupported_version,
-)
+from mcpwire._protocol.revisions import Revision, claims_stateless
 from mcpwire._runtime.runtime import Runtimes
 from mcpwire._runtime.session import Session
 from mcpwire._server.asking import LiveChannel, RoundChannel
@@ -63,7 +53,8 @@ class Dispatcher:
                 self._handle = telemetry.Telemetry(self._handlers.methods, self._handle)
 
     async def dispatch(self, session: Session, call: Call) -> Object:
-        meta, row = call.params.get("_meta"), METHODS.get(call.method, CUSTOM)
+        method, params, source, runtime = call.method, call.params, call.source, session.runtime
+        meta, row = params.get("_meta"), METHODS.get(method, CUSTOM)
         if meta is None:
             meta = {}
         elif type(meta) is not dict:
@@ -73,7 +64,7 @@ class Dispatcher:
         if stateless and call.id is not None:
             revision = _stateless_revision(meta)
         channel = (RoundChannel if revision.stateless else LiveChannel)(session, call)
-        request = Request(call.method, call.params, meta, revision, call.source, channel)
+        request = Request(runtime, method, params, meta, revision, source, source.caller, channel)
         try:
             if call.id is None:
                 await self._handlers.notified(request)
@@ -100,9 +91,8 @@ class Dispatcher:
     async def _through_middleware(self, request: Request) -> Object:
         result = await self._chain(context_of(request))
         if not isinstance(result, dict):
-            raise TypeError(
-                f"Middleware must return the result, a dict, not {type(result).__name__}"
-            )
+            kind = type(result).__name__
+            raise TypeError(f"Middleware must return the result, a dict, not {kind}")
         return result
 
     async def _after_middleware(self, ctx: Context[Any]) -> Object:
@@ -121,7 +111,7 @@ class Dispatcher:
         info = self._definition.info
         # It goes with every result, so it leaves out icons and descriptions.
         info = info if row.introduces else {"name": info["name"], "version": info["version"]}
-        meta = {SERVER_INFO_KEY: info}
+        meta = {revisions.SERVER_INFO_KEY: info}
         result = result.copy()
         kind = result.setdefault("resultType", "complete")
         result["_meta"] = {**own, **meta} if (own := result.get("_meta")) else meta
@@ -145,14 +135,14 @@ def _malformed(problem: str) -> Refusal:
 
 
 def _stateless_revision(meta: Object) -> Revision:
-    version = meta.get(VERSION_KEY)
+    version = meta.get(revisions.VERSION_KEY)
     if type(version) is not str:
-        raise _malformed(f"_meta must have {VERSION_KEY}, as a string")
-    revision = REVISIONS.get(version)
+        raise _malformed(f"_meta must have {revisions.VERSION_KEY}, as a string")
+    revision = revisions.REVISIONS.get(version)
     if revision is None or not revision.stateless:
-        raise unsupported_version(version)
-    if type(meta.get(CAPABILITIES_KEY)) is not dict:
-        raise _malformed(f"_meta must have {CAPABILITIES_KEY}, as an object")
-    if meta.get(LOG_LEVEL_KEY) is not None:
-        checked_level(meta[LOG_LEVEL_KEY])
+        raise revisions.unsupported_version(version)
+    if type(meta.get(revisions.CAPABILITIES_KEY)) is not dict:
+        raise _malformed(f"_meta must have {revisions.CAPABILITIES_KEY}, as an object")
+    if meta.get(revisions.LOG_LEVEL_KEY) is not None:
+        revisions.checked_level(meta[revisions.LOG_LEVEL_KEY])
     return revision

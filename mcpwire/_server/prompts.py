@@ -4,28 +4,24 @@ from collections.abc import Callable
 from typing import Any
 
 from mcpwire._protocol.codes import bad_params
-from mcpwire._protocol.framing import Object, from_model
-from mcpwire._server.catalog import Catalog, Entry
-from mcpwire._server.functions import BadArguments, Signature, as_async
+from mcpwire._protocol.framing import Object, from_model, present
+from mcpwire._server.catalog import Catalog, CommonOptions, Entry
+from mcpwire._server.functions import BadArguments
 from mcpwire._server.request import Request
 from mcpwire._server.results import to_block
-from mcpwire._server.tools import CommonOptions, check_options, common_listing
 from mcpwire.types import GetPromptResult, PromptMessage
 
 
 class Prompt(Entry):
     def __init__(self, function: Callable[..., Any], options: CommonOptions) -> None:
-        check_options(function, options, CommonOptions)
-        self.signature = Signature(function)
-        self.run = as_async(function, thread=options.get("thread", True))
+        super().__init__(function, options, CommonOptions)
         schema = self.signature.schema
-        listing = common_listing(function, self.signature, options)
-        listing["arguments"] = [
+        arguments = [
             {"name": name, "required": name in schema.get("required", ())}
             | {key: field[key] for key in ("title", "description") if key in field}
             for name, field in schema["properties"].items()
         ]
-        super().__init__(listing["name"], listing, options.get("scopes", ()))
+        self.show(arguments=arguments)
 
 
 class Prompts(Catalog[Prompt]):
@@ -45,10 +41,8 @@ class Prompts(Catalog[Prompt]):
         if isinstance(value, GetPromptResult):
             return from_model(value)
         items = value if isinstance(value, list | tuple) else [value]
-        result: Object = {"messages": [_to_message(item) for item in items]}
-        if "description" in prompt.listing:
-            result["description"] = prompt.listing["description"]
-        return result
+        messages = [_to_message(item) for item in items]
+        return present({"messages": messages, "description": prompt.listing.get("description")})
 
 
 def _to_message(item: Any) -> Object:

@@ -3,6 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from mcpwire._protocol import framing
@@ -10,8 +11,9 @@ from mcpwire._protocol.codes import INTERNAL_ERROR, RESOURCE_NOT_FOUND, bad_para
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.methods import CUSTOM, METHODS
 from mcpwire._protocol.revisions import CAPABILITIES_KEY, CLIENT_INFO_KEY, LOG_LEVEL_KEY, Revision
+from mcpwire._runtime.runtime import Runtime
 from mcpwire._runtime.session import Session
-from mcpwire._runtime.source import Source
+from mcpwire._runtime.source import Caller, Source
 from mcpwire._session.outbox import Outbox
 from mcpwire._session.peer import Call
 from mcpwire.errors import MCPError, ResourceNotFoundError, ToolError
@@ -19,29 +21,21 @@ from mcpwire.errors import MCPError, ResourceNotFoundError, ToolError
 Handler: TypeAlias = Callable[["Request"], Awaitable[Object]]
 
 
+@dataclass(eq=False, slots=True)
 class Request:
+    runtime: Runtime
+    method: str
+    params: Object
+    meta: Object
+    revision: Revision
+    source: Source
+    # What it may do is the caller's alone, so that work can keep that when the source is gone.
+    caller: Caller
+    channel: "Channel"
     # The `Context` that users' code was given for it, if any was.
     context: Any = None
     # Whether the result may depend on who asks, which rules out a public cache.
-    personal = False
-
-    def __init__(
-        self,
-        method: str,
-        params: Object,
-        meta: Object,
-        revision: Revision,
-        source: Source,
-        channel: "Channel",
-    ) -> None:
-        self.method = method
-        self.params = params
-        self.meta = meta
-        self.revision = revision
-        self.source = source
-        self.channel = channel
-        self.caller = source.caller
-        self.runtime = channel.session.runtime
+    personal: bool = False
 
     @property
     def client_capabilities(self) -> Object:

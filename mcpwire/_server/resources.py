@@ -10,12 +10,11 @@ from urllib.parse import unquote
 from mcpwire._protocol.codes import bad_params
 from mcpwire._protocol.framing import Object
 from mcpwire._push.watchers import Watcher
-from mcpwire._server.catalog import Catalog, Entry
-from mcpwire._server.functions import BadArguments, Signature, as_async
+from mcpwire._server.catalog import Catalog, CommonOptions, Entry
+from mcpwire._server.functions import BadArguments, Signature
 from mcpwire._server.request import Request
 from mcpwire._server.results import guess_mime_type, resource_result
 from mcpwire._server.templates import Template, checked_uri
-from mcpwire._server.tools import CommonOptions, check_options, common_listing
 from mcpwire.errors import ResourceNotFoundError
 from mcpwire.types import Annotations, CacheHint
 
@@ -30,31 +29,25 @@ class ResourceOptions(CommonOptions, total=False):
     cache: CacheHint
 
 
-def _signature_for(template: Template, function: Callable[..., Any]) -> Signature:
-    signature = Signature(function)
+def _template_for(uri: str, signature: Signature) -> Template:
+    template = Template(uri)
     if extra := set(template.names) - signature.schema["properties"].keys():
         raise TypeError(f"it has no parameter for {sorted(extra)} of {template.text!r}")
     if missing := set(signature.schema.get("required", ())) - set(template.names):
         raise TypeError(f"{template.text!r} has no variable for its parameters {sorted(missing)}")
-    return signature
+    return template
 
 
 class Resource(Entry):
     def __init__(self, uri: str, function: Callable[..., Any], options: ResourceOptions) -> None:
-        check_options(function, options, ResourceOptions)
-        self.template = Template(uri)
-        self.signature = _signature_for(self.template, function)
-        self.run = as_async(function, thread=options.get("thread", True))
+        super().__init__(function, options, ResourceOptions)
+        self.key, self.template = uri, _template_for(uri, self.signature)
         self.mime_type = options.get("mime_type") or guess_mime_type(self.signature.returns)
         self.cache = options.get("cache")
-        annotations = options.get("annotations")
-        listing = common_listing(function, self.signature, options) | {
-            "uriTemplate" if self.template.names else "uri": uri,
-            "mimeType": self.mime_type,
-            "size": options.get("size"),
-            "annotations": Annotations.model_validate(annotations) if annotations else None,
-        }
-        super().__init__(uri, listing, options.get("scopes", ()))
+        hints = options.get("annotations")
+        hints = Annotations.model_validate(hints) if hints else None
+        self.show(**{"uriTemplate" if self.template.names else "uri": uri})
+        self.show(mimeType=self.mime_type, size=options.get("size"), annotations=hints)
 
 
 class Resources:
@@ -95,8 +88,8 @@ class Resources:
             raise TypeError("it must be an async generator, which yields at each change")
         if uri in self._watchers:
             raise ValueError(f"{uri!r} already has a watcher")
-        template = Template(uri)
-        signature = _signature_for(template, function)
+        signature = Signature(function)
+        template = _template_for(uri, signature)
         if signature.context_name is not None:
             raise TypeError("it serves many clients, so it has no Context")
         self._watchers[uri] = (template, signature, function)

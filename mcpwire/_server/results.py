@@ -11,20 +11,14 @@ from typing import Any, Never, NoReturn, get_args
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, SchemaSerializer, core_schema
 
+from mcpwire import types
 from mcpwire._protocol import framing
 from mcpwire._protocol.adapt import wrap_schema
 from mcpwire._protocol.framing import EncodeError, Object, from_model
 from mcpwire._server.hints import alternatives, is_subclass
 from mcpwire._server.schemas import compile_schema, describe, schema_of
-from mcpwire.types import (
-    BlobResourceContents,
-    CallToolResult,
-    ContentBlock,
-    ReadResourceResult,
-    TextResourceContents,
-)
 
-BLOCKS: tuple[type, ...] = get_args(ContentBlock)
+BLOCKS: tuple[type, ...] = get_args(types.ContentBlock)
 _ANY = SchemaSerializer(core_schema.any_schema())
 
 
@@ -75,7 +69,7 @@ def infer_result(value: Any, *, structured: bool = True) -> Object:
         return {"content": [{"type": "text", "text": value}]}
     if value is None:
         return {"content": []}
-    if isinstance(value, CallToolResult):
+    if isinstance(value, types.CallToolResult):
         if value.structured_content is None:
             return from_model(value)
         data = to_json(value.structured_content)[0]
@@ -113,7 +107,7 @@ class Output:
             () if structured else (str,)
         )
         if written is None and self._structured:
-            is_content = _holds(hint, (*BLOCKS, CallToolResult))
+            is_content = _holds(hint, (*BLOCKS, types.CallToolResult))
             if is_content or all(each in shapeless for each in alternatives(hint)):
                 if structured:
                     raise TypeError("structured_output=True needs a return type that is data")
@@ -134,14 +128,13 @@ class Output:
     def result(self, value: Any) -> Object:
         if self.schema is None:
             return infer_result(value, structured=self._structured)
-        if isinstance(value, CallToolResult):
+        if isinstance(value, types.CallToolResult):
             if value.is_error:
                 return from_model(value)
             inner = value.structured_content
             inner = inner.get("result") if self._wrapped and isinstance(inner, dict) else inner
-            return from_model(value) | {
-                "structuredContent": self.result(inner)["structuredContent"]
-            }
+            checked = self.result(inner)["structuredContent"]
+            return from_model(value) | {"structuredContent": checked}
         doubtful = self._adapter is None
         if self._adapter is None:
             plain, text = to_json(value)
@@ -168,15 +161,15 @@ def guess_mime_type(hint: Any) -> str | None:
     if hint is bytes:
         return "application/octet-stream"
     is_data = is_subclass(hint, (Mapping, list, BaseModel)) or dataclasses.is_dataclass(hint)
-    is_contents = _holds(hint, (*_CONTENTS, ReadResourceResult))
+    is_contents = _holds(hint, (*_CONTENTS, types.ReadResourceResult))
     return "application/json" if is_data and not is_contents else None
 
 
-_CONTENTS = (TextResourceContents, BlobResourceContents)
+_CONTENTS = (types.TextResourceContents, types.BlobResourceContents)
 
 
 def resource_result(uri: str, value: Any, mime_type: str | None) -> Object:
-    if isinstance(value, ReadResourceResult):
+    if isinstance(value, types.ReadResourceResult):
         return from_model(value)
     items = value if isinstance(value, list | tuple) else [value]
     if items and all(isinstance(item, _CONTENTS) for item in items):

@@ -4,18 +4,24 @@ import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from mcpwire._protocol.codes import FORBIDDEN, quoted
-from mcpwire._protocol.framing import Object
+from pydantic import ValidationError
+
+from mcpwire import types
+from mcpwire._protocol.codes import FORBIDDEN, bad_params, quoted
+from mcpwire._protocol.framing import Object, from_model
 from mcpwire._protocol.topics import LIST_TOPICS
 from mcpwire._push.watchers import Watcher
 from mcpwire._server.catalog import unknown
-from mcpwire._server.completion import Reference, complete
 from mcpwire._server.prompts import Prompts
 from mcpwire._server.request import Handler, Request
 from mcpwire._server.resources import Resources
+from mcpwire._server.schemas import describe
 from mcpwire._server.tools import Tools
 from mcpwire.errors import MCPError
-from mcpwire.types import PromptReference
+
+Reference = types.PromptReference | types.ResourceTemplateReference
+
+_MAX_SUGGESTIONS = 100
 
 
 class Handlers:
@@ -45,7 +51,31 @@ class Handlers:
             await listener(request)
 
     async def complete(self, request: Request) -> Object:
-        return await complete(request, self.completer, self.schema_of)
+        """Where the user's completer suggests nothing, the argument's enum does."""
+        params = request.params
+        try:
+            raw = params.get("ref")
+            is_prompt = isinstance(raw, dict) and raw.get("type") == "ref/prompt"
+            kind = types.PromptReference if is_prompt else types.ResourceTemplateReference
+            ref = kind.model_validate(raw)
+            argument = types.CompletionArgument.model_validate(params.get("argument"))
+            context = params.get("context")
+            context = None if context is None else types.CompletionContext.model_validate(context)
+        except ValidationError as error:
+            raise bad_params(f"Invalid {error.title}: {describe(error)}") from None
+        field = self.schema_of(ref, request).get("properties", {}).get(argument.name, {})
+        found = await self.completer(ref, argument, context) if self.completer else None
+        if found is None:
+            typed = argument.value.casefold()
+            choices = map(str, field.get("enum", ()))
+            found = [choice for choice in choices if choice.casefold().startswith(typed)]
+        if not isinstance(found, types.Completion):
+            values = [found] if isinstance(found, str) else list(map(str, found))
+            found = types.Completion(values=values, total=len(values), has_more=False)
+        completion = from_model(found)
+        if len(found.values) > _MAX_SUGGESTIONS:
+            completion |= {"values": found.values[:_MAX_SUGGESTIONS], "hasMore": True}
+        return {"completion": completion}
 
     def schema_of(self, ref: Reference, request: Request) -> Object:
         """Of the arguments of what `ref` names. Refuses one that is unknown or not the caller's."""
@@ -82,7 +112,7 @@ class Router(Handlers):
         }
 
     def schema_of(self, ref: Reference, request: Request) -> Object:
-        if isinstance(ref, PromptReference):
+        if isinstance(ref, types.PromptReference):
             return self.prompts.get(ref.name, request).signature.schema
         return self.resources.catalog_for(ref.uri).get(ref.uri, request).signature.schema
 

@@ -43,9 +43,8 @@ async def listen(handlers: Handlers, pushes: bool, request: Request) -> Object:
     session, call, outbox = channel.session, channel.call, channel.outbox
     uris = (wanted.get("resourceSubscriptions") or []) if type(wanted) is dict else None
     if type(wanted) is not dict or type(uris) is not list:
-        raise bad_params(
-            '"notifications" must be an object, and its "resourceSubscriptions" a list'
-        )
+        rule = 'must be an object, and its "resourceSubscriptions" a list'
+        raise bad_params(f'"notifications" {rule}')
     if not outbox.streams:
         raise bad_params("subscriptions/listen needs a client that accepts text/event-stream")
     weight = max(1, len(uris))

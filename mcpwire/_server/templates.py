@@ -77,9 +77,6 @@ class Template:
         group = f"(?P<{names[0]}>{value})"
         return f"(?:/{group})?" if operator == "/" else group
 
-    def fits(self, uri: str) -> bool:
-        return self.match(uri) is not None
-
     def match(self, uri: str) -> dict[str, str] | None:
         """Values that could lead out of a folder, by `..`, a NUL or a first slash, never match."""
         path, _, query = uri.partition("?") if self._query else (uri, "", "")

@@ -1,17 +1,15 @@
 """What waits to be written to one peer, and the loop that writes it."""
 
 import asyncio
-import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
+from mcpwire._log import logger
 from mcpwire._protocol.framing import RequestId
 from mcpwire._protocol.topics import notice
 from mcpwire._session.settings import Limits
 from mcpwire.errors import MCPError
-
-logger = logging.getLogger("mcpwire")
 
 # Takes whole messages. An empty list asks for a keep-alive.
 Write: TypeAlias = Callable[[list[bytes]], Awaitable[None]]

@@ -1,55 +1,36 @@
 """One end of a JSON-RPC conversation, the same for a client and a server."""
 
 import asyncio
-import logging
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
-from mcpwire._protocol import framing
-from mcpwire._protocol.codes import (
-    INTERNAL_ERROR,
-    INVALID_PARAMS,
-    Refusal,
-    bad_request,
-    over_limit,
-    quoted,
-)
+from mcpwire._log import logger
+from mcpwire._protocol import codes, framing
+from mcpwire._protocol.codes import INTERNAL_ERROR, bad_request, over_limit, quoted
 from mcpwire._protocol.framing import Object, RequestId
 from mcpwire._session.outbox import Outbox
 from mcpwire._session.settings import Limits
 from mcpwire.errors import ConnectionClosedError, MCPError
-
-logger = logging.getLogger("mcpwire")
 
 CANCELLED = "notifications/cancelled"
 
 Reply = Callable[[bytes | None, MCPError | None], None]
 
 
+@dataclass(eq=False, slots=True)
 class Call:
     """A request from the other end or, with no id, a notification."""
 
-    __slots__ = ("done", "id", "method", "on_finish", "outbox", "params", "reply", "source", "task")
-
-    task: "asyncio.Task[None]"
-
-    def __init__(
-        self,
-        request_id: RequestId | None,
-        method: str,
-        params: Object,
-        outbox: Outbox,
-        reply: Reply,
-        source: Any,
-    ) -> None:
-        self.id = request_id
-        self.method = method
-        self.params = params
-        self.outbox = outbox
-        self.reply = reply
-        self.source = source
-        self.done = False
-        self.on_finish: Callable[[], None] | None = None
+    id: RequestId | None
+    method: str
+    params: Object
+    outbox: Outbox
+    reply: Reply
+    source: Any
+    done: bool = False
+    on_finish: Callable[[], None] | None = None
+    task: "asyncio.Task[None]" = field(init=False, repr=False)
 
 
 class Peer:
@@ -127,7 +108,7 @@ class Peer:
             if params is None:
                 params = {}
             if type(params) is not dict:
-                malformed = Refusal(400, INVALID_PARAMS, '"params" must be an object')
+                malformed = codes.Refusal(400, codes.INVALID_PARAMS, '"params" must be an object')
                 if request_id is not None:
                     raise malformed
                 outbox.decline(malformed)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -87,27 +87,20 @@ def _verifier_from_environment() -> TokenVerifier | None:
 
 
 class Settings:
-    def __init__(
-        self,
-        *,
-        limits: Limits | None = None,
-        allowed_hosts: Sequence[str] | None = None,
-        allowed_origins: Sequence[str] | None = None,
-        redis: str | None = None,
-        secret: str | Sequence[str] | None = None,
-        token_verifier: TokenVerifier | None = None,
-        auth: AuthSettings | None = None,
-    ) -> None:
-        self.limits = _with_environment(limits or Limits())
-        self.allowed_hosts = _names("allowed_hosts", allowed_hosts) or ()
-        self.allowed_origins = _names("allowed_origins", allowed_origins) or ()
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        """`options` are those of `Server`."""
+        self.limits = _with_environment(options.get("limits") or Limits())
+        self.allowed_hosts = _names("allowed_hosts", options.get("allowed_hosts")) or ()
+        self.allowed_origins = _names("allowed_origins", options.get("allowed_origins")) or ()
         self._allowed_tools: tuple[str, ...] = ("*",)
         self._disallowed_tools: tuple[str, ...] = ()
         self.narrow_tools(_names("allowed_tools"), _names("disallowed_tools"))
-        self.redis = redis or _variable("redis")
+        self.redis: str | None = options.get("redis") or _variable("redis")
         # An empty one, as from an unset variable, must not become a key that anyone can guess.
-        self.secrets = tuple(filter(None, _names("secret", secret or None) or ()))
-        self.verifier = _verifier_from_environment() if token_verifier is None else token_verifier
+        self.secrets = tuple(filter(None, _names("secret", options.get("secret") or None) or ()))
+        given: TokenVerifier | None = options.get("token_verifier")
+        self.verifier = _verifier_from_environment() if given is None else given
+        auth: AuthSettings | None = options.get("auth")
         if auth is not None and self.verifier is None:
             raise ValueError("auth= needs a token_verifier=, MCPWIRE_TOKEN or MCPWIRE_JWKS_URL")
         self.auth = auth or AuthSettings(resource_server_url=_variable("resource_url"))

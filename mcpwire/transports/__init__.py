@@ -3,8 +3,8 @@
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from typing import Protocol
 
-from mcpwire._runtime.connection import Connection
 from mcpwire._runtime.runtime import Runtimes
+from mcpwire._runtime.session import Connection
 from mcpwire._runtime.source import Trusted
 
 __all__ = ["serve_connection"]

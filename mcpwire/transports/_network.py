@@ -9,17 +9,8 @@ from mcpwire._runtime import process
 from mcpwire._runtime.runtime import Runtime, Runtimes
 from mcpwire._session.settings import Settings
 from mcpwire.errors import MCPError
-from mcpwire.transports._http import (
-    ClientGone,
-    HttpRequest,
-    Response,
-    Socket,
-    Stream,
-    bearer,
-    guard,
-    refusal,
-)
-from mcpwire.transports._http.body import Bodies
+from mcpwire.transports import _http
+from mcpwire.transports._http import Answer, HttpRequest, Response, Socket, bearer, guard
 from mcpwire.transports._sse import Sse
 from mcpwire.transports._streamable import Streamable
 from mcpwire.transports._websocket import upgrade
@@ -42,12 +33,12 @@ class Network:
         self.runtime = runtime
         # The requests and streams that are open.
         self._open = 0
-        bodies = Bodies(runtime)
+        bodies = _http.Bodies(runtime)
         self._streamable = Streamable(runtime, bodies)
         self._sse = Sse(runtime, bodies)
         process.drain_before_asgi_server(runtime)
 
-    def answer(self, request: HttpRequest) -> Awaitable[Response | Stream | Socket]:
+    def answer(self, request: HttpRequest) -> Awaitable[Answer | Socket]:
         runtime, method, suffix = self.runtime, request.method, request.suffix
         # While calls wind down, answers must still reach them, and their streams can be resumed.
         if runtime.closing and not (runtime.sessions and _continues_a_call(request)):
@@ -81,9 +72,9 @@ class Rules:
         # The last one used. There is one for each event loop that the app runs on.
         self._network: Network | None = None
 
-    async def answer(self, request: HttpRequest) -> Response | Stream | Socket:
+    async def answer(self, request: HttpRequest) -> Answer | Socket:
         settings, origin = self._runtimes.settings, None
-        answer: Response | Stream | Socket
+        answer: Answer | Socket
         try:
             guard.check(request, settings)
             origin = request.headers.get(b"origin") if request.method else None
@@ -93,17 +84,15 @@ class Rules:
                 metadata = bearer.metadata(request, settings, self._runtimes.name)
                 answer = Response(200, framing.encode(metadata))
             else:
-                if settings.verifier is not None:
-                    request.identify(
-                        await bearer.authenticate(request, settings.verifier, settings)
-                    )
+                if (verifier := settings.verifier) is not None:
+                    request.identify(await bearer.authenticate(request, verifier, settings))
                 network, loop = self._network, asyncio.get_running_loop()
                 if network is None or network.runtime.loop is not loop or network.runtime.closing:
                     network = self._network = await self._find_network()
                 answer = await network.answer(request)
         except MCPError as error:
-            answer = refusal(error)
-        except ClientGone:
+            answer = _http.refusal(error, request.message_id)
+        except _http.ClientGone:
             # Nobody reads this, but middleware takes a missing response for a bug.
             answer = Response(499)
         if origin and not isinstance(answer, Socket):

@@ -1,5 +1,6 @@
-"""The network transports as a whole ASGI app, or as routes in someone else's."""
+"""Drives HTTP's rules from ASGI, as a whole app or as routes in someone else's."""
 
+import asyncio
 import contextlib
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -7,29 +8,178 @@ from typing import TYPE_CHECKING, Any
 
 from starlette.types import Message, Receive, Scope, Send
 
-from mcpwire._protocol.codes import bad_request
+from mcpwire._protocol.codes import bad_request, too_large
 from mcpwire._runtime import process
+from mcpwire._runtime.process import MARK
 from mcpwire._runtime.runtime import Runtimes
-from mcpwire.transports._asgi.driver import Endpoint, deny, respond, route_path
-from mcpwire.transports._http import refusal
+from mcpwire.transports import _http
+from mcpwire.transports._http import HttpRequest, Location, Response, Socket, Stream
 from mcpwire.transports._http.bearer import WELL_KNOWN
-from mcpwire.transports._network import routes
+from mcpwire.transports._network import Rules, routes
+from mcpwire.transports._websocket import POLICY_VIOLATION
 
 if TYPE_CHECKING:
     from starlette.applications import Starlette
 
+Started = Callable[[], object]
 
-def _endpoints(runtimes: Runtimes, path: str) -> dict[str, Endpoint]:
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache, no-transform"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class _Request(HttpRequest):
+    scope: Scope
+
+    def __init__(self, scope: Scope, receive: Receive, suffix: str) -> None:
+        self.scope, self._receive, self.suffix, self.cleanups = scope, receive, suffix, []
+        self.method = scope["method"] if scope["type"] == "http" else None
+        self.query = scope.get("query_string", b"")
+        self.address = (scope.get("server") or ("",))[0]
+        self.headers = headers = dict(scope["headers"])
+        if len(headers) != len(scope["headers"]):
+            # Joined, a repeated header cannot show a proxy one value and this server another.
+            headers.clear()
+            for name, value in scope["headers"]:
+                headers[name] = headers[name] + b", " + value if name in headers else value
+
+    def location(self) -> Location:
+        secure = self.scope.get("scheme") in ("https", "wss")
+        return Location(secure, self.scope.get("root_path", ""), route_path(self.scope))
+
+    async def body(self, limit: int) -> bytes:
+        chunks, size = [], 0
+        while (event := await self._receive())["type"] == "http.request":
+            chunks.append(chunk := event.get("body", b""))
+            if (size := size + len(chunk)) > limit:
+                raise too_large(limit)
+            if not event.get("more_body"):
+                return b"".join(chunks)
+        raise _http.ClientGone
+
+    async def disconnected(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+
+
+def route_path(scope: Scope) -> str:
+    """Servers and frameworks differ on whether `path` includes `root_path`."""
+    path: str = scope["path"]
+    if root := scope.get("root_path"):
+        root = root.rstrip("/")
+        return path[len(root) :] if (path + "/").startswith(root + "/") else path
+    return path
+
+
+class Driver:
+    """The ASGI app of one route. It presents each request to the rules, and sends their answer."""
+
+    def __init__(self, runtimes: Runtimes, suffix: str) -> None:
+        self._rules = Rules(runtimes)
+        self._settings = runtimes.settings
+        self._suffix = suffix
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = _Request(scope, receive, self._suffix)
+        scope[MARK] = True
+        try:
+            answer = await self._rules.answer(request)
+            if isinstance(answer, Response):
+                await (respond if request.method else deny)(answer, scope, receive, send)
+            elif isinstance(answer, Stream):
+                await self._stream(answer, scope, receive, send)
+            else:
+                await _converse(answer, scope, receive, send)
+                return
+            if answer.then is not None:
+                await answer.then()
+        except OSError:
+            pass
+        finally:
+            while request.cleanups:
+                request.cleanups.pop()()
+
+    async def _stream(self, stream: Stream, scope: Scope, receive: Receive, send: Send) -> None:
+        async def write(events: bytes) -> None:
+            body = events or _http.KEEPALIVE
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+
+        limits = self._settings.limits
+        if stream.ends_with_client:
+            from mcpwire.transports._asgi.sse_response import response_for
+
+            await response_for(stream, write, limits.shutdown_grace, scope, receive, send)
+            return
+        headers = [*_STREAM_HEADERS, *stream.headers]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        if await stream.produce(write):
+            with contextlib.suppress(OSError):
+                async with asyncio.timeout(limits.send_timeout):
+                    await send({"type": "http.response.body", "body": b""})
+
+
+async def respond(response: Response, scope: Scope, receive: Receive, send: Send) -> None:
+    status, body = response.status, response.body
+    # A list, because middleware adds to it.
+    headers = [] if status == 204 else [(b"content-length", b"%d" % len(body))]
+    headers += ((b"content-type", _http.JSON), *response.headers) if body else response.headers
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
+
+
+async def deny(response: Response, scope: Scope, receive: Receive, send: Send) -> None:
+    """Refuse a WebSocket with a real HTTP response, or a bare 403 if the server cannot."""
+
+    async def send_denial(message: Message) -> None:
+        await send({**message, "type": "websocket." + message["type"]})
+
+    await receive()
+    if "websocket.http.response" in (scope.get("extensions") or {}):
+        await respond(response, scope, receive, send_denial)
+    else:
+        await send({"type": "websocket.close", "code": POLICY_VIOLATION})
+
+
+async def _converse(socket: Socket, scope: Scope, receive: Receive, send: Send) -> None:
+    await receive()
+    offered = socket.subprotocol in scope.get("subprotocols", ())
+    await send({"type": "websocket.accept", "subprotocol": socket.subprotocol if offered else None})
+    gone = False
+
+    async def frames() -> _http.Frames:
+        nonlocal gone
+        while (event := await receive())["type"] == "websocket.receive":
+            text = event.get("text")
+            yield (event["bytes"] if text is None else text.encode(),)
+        gone = True
+
+    async def write(batch: list[bytes]) -> None:
+        # Keep-alives are the ASGI server's pings.
+        try:
+            for data in batch:
+                await send({"type": "websocket.send", "text": data.decode()})
+        except RuntimeError as error:
+            # How ASGI servers say that they have closed the socket themselves.
+            raise ConnectionError from error
+
+    if (closing := await socket.converse(frames(), write)) and not gone:
+        with contextlib.suppress(RuntimeError):
+            async with asyncio.timeout(1):
+                await send({"type": "websocket.close", "code": closing[0], "reason": closing[1]})
+
+
+def _drivers(runtimes: Runtimes, path: str) -> dict[str, Driver]:
     suffixes = routes(path, runtimes.settings)
-    return {exact: Endpoint(runtimes, suffix) for exact, suffix in suffixes.items()}
+    return {exact: Driver(runtimes, suffix) for exact, suffix in suffixes.items()}
 
 
 class App:
-    def __init__(
-        self, runtimes: Runtimes, path: str, started: Callable[[], object] | None = None
-    ) -> None:
+    def __init__(self, runtimes: Runtimes, path: str, started: Started | None = None) -> None:
         self._runtimes = runtimes
-        self._endpoints = _endpoints(runtimes, path)
+        self._drivers = _drivers(runtimes, path)
         self._path = path
         self._started = started
 
@@ -39,10 +189,11 @@ class App:
     def route(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["type"] == "lifespan":
             return self._lifespan(receive, send)
-        if endpoint := self._endpoints.get(route_path(scope).removesuffix("/")):
-            return endpoint(scope, receive, send)
+        if driver := self._drivers.get(route_path(scope).removesuffix("/")):
+            return driver(scope, receive, send)
         error = bad_request(f"Nothing is here. The MCP endpoint is {self._path}", 404)
-        return (respond if scope["type"] == "http" else deny)(refusal(error), scope, receive, send)
+        refuse = respond if scope["type"] == "http" else deny
+        return refuse(_http.refusal(error), scope, receive, send)
 
     async def _lifespan(self, receive: Receive, send: Send) -> None:
         await receive()
@@ -74,11 +225,11 @@ def mount(runtimes: Runtimes, app: "Starlette", path: str) -> None:
     from starlette.routing import BaseRoute, Route, WebSocketRoute
 
     added: list[BaseRoute] = []
-    for exact, endpoint in _endpoints(runtimes, path).items():
+    for exact, driver in _drivers(runtimes, path).items():
         for each in filter(None, (exact, exact + "/")):
-            added.append(Route(each, endpoint, include_in_schema=False))
+            added.append(Route(each, driver, include_in_schema=False))
             if WELL_KNOWN not in each:
-                added.append(WebSocketRoute(each, endpoint))
+                added.append(WebSocketRoute(each, driver))
     # First, so that a catch-all, such as static files at "/", does not hide them.
     app.router.routes[:0] = added
     outer = app.router.lifespan_context

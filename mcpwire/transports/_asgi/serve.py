@@ -1,6 +1,5 @@
 """Runs the ASGI app on uvicorn, with settings that suit it."""
 
-import contextlib
 import functools
 import math
 import signal
@@ -18,7 +17,7 @@ from mcpwire._runtime import process
 from mcpwire._runtime.runtime import Runtimes
 from mcpwire._session.settings import Limits
 from mcpwire.transports._asgi import tuning
-from mcpwire.transports._asgi.app import App
+from mcpwire.transports._asgi.app import App, Started
 from mcpwire.transports._http.guard import is_loopback
 
 _BACKLOG = 4096
@@ -31,10 +30,7 @@ def serve(runtimes: Runtimes, host: str, port: int, path: str) -> None:
 
 
 def run(
-    runtimes: Runtimes,
-    listener: socket.socket,
-    path: str,
-    started: Callable[[], object] | None = None,
+    runtimes: Runtimes, listener: socket.socket, path: str, started: Started | None = None
 ) -> None:
     started = started or functools.partial(announce, runtimes, listener, path)
     limits = runtimes.settings.limits
@@ -79,7 +75,7 @@ class _Uvicorn(uvicorn.Server):
 
 
 def listen(host: str, port: int, limits: Limits) -> socket.socket:
-    _allow_many_sockets()
+    process.allow_many_sockets()
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -88,15 +84,6 @@ def listen(host: str, port: int, limits: Limits) -> socket.socket:
         milliseconds = min(int(limits.send_timeout * 1000) + 1000, 2**31 - 1)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
     return listener
-
-
-def _allow_many_sockets() -> None:
-    if sys.platform != "win32":
-        import resource
-
-        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def announce(runtimes: Runtimes, listener: socket.socket, path: str) -> None:
@@ -116,9 +103,6 @@ def announce(runtimes: Runtimes, listener: socket.socket, path: str) -> None:
     ]
     print("\n".join(lines), flush=True)
     if runtimes.settings.verifier is None and not is_loopback(address):
-        print(
-            f"WARNING: listening on {address} with NO AUTHENTICATION. Anyone who can reach port "
-            f"{port} can call every tool. Set MCPWIRE_TOKEN, or bind to 127.0.0.1.",
-            file=sys.stderr,
-            flush=True,
-        )
+        warning = f"WARNING: listening on {address} with NO AUTHENTICATION. Anyone who can reach"
+        advice = "can call every tool. Set MCPWIRE_TOKEN, or bind to 127.0.0.1."
+        print(f"{warning} port {port} {advice}", file=sys.stderr, flush=True)

@@ -37,11 +37,11 @@ class _Gathering:
     frame. Those are a quarter of a quick call's cost.
     """
 
-    __slots__ = ("_chunks", "_size", "_transport", "_turn")
+    __slots__ = ("_chunks", "_loop", "_size", "_transport", "_written")
 
-    def __init__(self, transport: asyncio.Transport, turn: "_Turn") -> None:
-        self._transport = transport
-        self._turn = turn
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._loop = transport, asyncio.get_running_loop()
+        self._written = _written_on(self._loop)
         self._chunks: list[bytes] = []
         self._size = 0
 
@@ -53,7 +53,9 @@ class _Gathering:
             self._transport.write(data)
             return
         if not self._chunks:
-            self._turn.add(self)
+            if not self._written:
+                self._loop.call_soon(_flush_all, self._written)
+            self._written.append(self)
         self._chunks.append(data)
 
     def flush(self) -> None:
@@ -71,25 +73,16 @@ for _name in set(dir(asyncio.Transport)) - set(dir(_Gathering)):
     setattr(_Gathering, _name, property(operator.attrgetter(f"_transport.{_name}")))
 
 
-class _Turn:
+@functools.lru_cache(maxsize=1)
+def _written_on(loop: asyncio.AbstractEventLoop) -> list[_Gathering]:
     """The sockets that were written to in this turn of the loop. One callback flushes them all."""
-
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
-        self._written: list[_Gathering] = []
-
-    def add(self, socket: _Gathering) -> None:
-        if not self._written:
-            self._loop.call_soon(self._flush)
-        self._written.append(socket)
-
-    def _flush(self) -> None:
-        written, self._written = self._written, []
-        for each in written:
-            each.flush()
+    return []
 
 
-_turn_of = functools.lru_cache(maxsize=1)(_Turn)
+def _flush_all(written: list[_Gathering]) -> None:
+    sockets, written[:] = written.copy(), ()
+    for each in sockets:
+        each.flush()
 
 
 class Http(_Protocol):
@@ -102,7 +95,7 @@ class Http(_Protocol):
     idle_sweeps = 0
 
     def connection_made(self, transport: Any) -> None:
-        gathering: Any = _Gathering(transport, _turn_of(asyncio.get_running_loop()))
+        gathering: Any = _Gathering(transport)
         super().connection_made(gathering)
         _connections.add(self)
 

@@ -9,11 +9,12 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from mcpwire._protocol import framing
-from mcpwire._protocol.codes import Refusal, bad_request
+from mcpwire._protocol.codes import Refusal, bad_request, over_limit, quoted, too_large
 from mcpwire._protocol.framing import RequestId
+from mcpwire._runtime.runtime import Runtime
 from mcpwire._runtime.source import Source
 from mcpwire._session.outbox import Write
 from mcpwire.errors import MCPError
@@ -25,6 +26,8 @@ Frames: TypeAlias = AsyncIterator[tuple[bytes]]
 
 JSON = b"application/json"
 KEEPALIVE = b": keep-alive\n\n"
+_TICKS_IN_TIMEOUT = 10
+_LATE = -1
 
 
 class ClientGone(Exception):
@@ -48,6 +51,8 @@ class HttpRequest(Source, ABC):
     address: str
     # The driver calls these when it is done with the request, however that ended; the last first.
     cleanups: list[Callable[[], object]]
+    # The id of the JSON-RPC request in it, once that is known. A refusal repeats it.
+    message_id: RequestId | None = None
 
     @abstractmethod
     def location(self) -> Location: ...
@@ -83,6 +88,9 @@ class Stream:
     then: Callable[[], Awaitable[None]] | None = None
     # Whether the driver cancels `produce` when the client hangs up.
     ends_with_client: bool = False
+
+
+Answer: TypeAlias = Response | Stream
 
 
 @dataclass(slots=True)
@@ -147,3 +155,52 @@ class Watch:
 async def _after_hangup(request: HttpRequest, end: Callable[[], object]) -> None:
     await request.disconnected()
     end()
+
+
+class Bodies:
+    """Reads POSTs. One clock times them all: a timer for each would be a tenth of a quick call."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._loop = runtime.loop
+        self._limits = runtime.limits
+        # Each task that is reading, and the tick at which it began.
+        self._readers: dict[asyncio.Task[Any], int] = {}
+        self._tick = 0
+        runtime.spawn(self._keep_time())
+
+    async def message(self, request: HttpRequest) -> Any:
+        headers, limits = request.headers, self._limits
+        content_type = headers.get(b"content-type", JSON)
+        if content_type != JSON and content_type.split(b";")[0].strip().lower() != JSON:
+            found = quoted(content_type.decode("latin-1"))
+            raise bad_request(f"Content-Type must be application/json, not {found}", 415)
+        limit, length = limits.max_message_bytes, headers.get(b"content-length", b"")
+        if length.isdigit() and (len(length) > 18 or int(length) > limit):
+            raise too_large(limit)
+        task = asyncio.current_task(self._loop)
+        assert task is not None
+        self._readers[task] = self._tick
+        try:
+            body = await request.body(limit)
+        except asyncio.CancelledError:
+            if self._readers[task] != _LATE or task.uncancel():
+                raise
+            error = over_limit("The body came too slowly", "body_timeout", limits.body_timeout)
+            closing = [(b"connection", b"close")]
+            raise Refusal(408, error.code, error.message, error.data, closing) from None
+        finally:
+            del self._readers[task]
+        try:
+            return framing.decode(body, limits.max_depth)
+        except MCPError as error:
+            request.message_id = framing.refused_id(body, error)
+            raise
+
+    async def _keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(self._limits.body_timeout / _TICKS_IN_TIMEOUT)
+            self._tick += 1
+            for task, began in self._readers.items():
+                if _LATE < began < self._tick - _TICKS_IN_TIMEOUT:
+                    self._readers[task] = _LATE
+                    task.cancel()

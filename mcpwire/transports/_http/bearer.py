@@ -1,18 +1,16 @@
 """The OAuth resource server: checks tokens, issues challenges and describes itself."""
 
-import logging
 import time
 from collections.abc import Sequence
 from urllib.parse import quote, urlsplit
 
+from mcpwire._log import logger
 from mcpwire._protocol.codes import FORBIDDEN, Refusal, unavailable
 from mcpwire._protocol.framing import Object
 from mcpwire._runtime.source import InsufficientScope
 from mcpwire._session.settings import Settings
 from mcpwire.auth import AccessToken, TokenVerifier
 from mcpwire.transports._http import HeaderList, HttpRequest
-
-logger = logging.getLogger("mcpwire")
 
 WELL_KNOWN = "/.well-known/oauth-protected-resource"
 

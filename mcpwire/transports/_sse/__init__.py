@@ -5,7 +5,6 @@ from typing import Any
 from urllib.parse import parse_qs, quote
 
 from mcpwire._backends.bus import NodeGone, Op
-from mcpwire._protocol import framing
 from mcpwire._protocol.codes import bad_request, over_limit
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.revisions import FIRST
@@ -16,8 +15,7 @@ from mcpwire._session.outbox import Pump
 from mcpwire.auth import AccessToken
 from mcpwire.errors import MCPError
 from mcpwire.transports import _http
-from mcpwire.transports._http import HttpRequest, Response, Stream, Watch, WriteEvents
-from mcpwire.transports._http.body import Bodies
+from mcpwire.transports._http import Bodies, HttpRequest, Response, Stream, Watch, WriteEvents
 
 
 def _unknown_session() -> MCPError:
@@ -60,20 +58,15 @@ class Sse:
         if not session_id:
             raise bad_request("POST to the URL that the stream's endpoint event gave")
         node = session_id.partition(".")[0]
-        body = await self._bodies.read(request)
-        try:
-            message = framing.decode(body, runtime.limits.max_depth)
-        except MCPError as error:
-            return _http.refusal(error, framing.refused_id(body, error))
+        message = await self._bodies.message(request)
         if node == runtime.bus.node:
             self._deliver(session_id, message, request)
         else:
+            headers = [[part.decode("latin-1") for part in p] for p in request.headers.items()]
             forwarded = {
                 "session": session_id,
                 "message": message,
-                "headers": [
-                    [part.decode("latin-1") for part in p] for p in request.headers.items()
-                ],
+                "headers": headers,
                 "token": request.token and _token_fields(request.token),
             }
             try:

@@ -6,9 +6,8 @@ from typing import TypeAlias
 
 from mcpwire._protocol.framing import LineSplitter
 from mcpwire._runtime import process
-from mcpwire._runtime.connection import Connection
 from mcpwire._runtime.runtime import Runtimes
-from mcpwire._runtime.session import Session
+from mcpwire._runtime.session import Connection, Session
 from mcpwire._runtime.source import Trusted
 from mcpwire.transports._stdio.pipes import Wire, chunks, claim, exit_with_host, writer
 

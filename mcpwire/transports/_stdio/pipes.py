@@ -54,7 +54,7 @@ def _is_stream(fd: int) -> bool:
     return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
 
 
-def _in_thread(function: Callable[..., Any], *args: Any) -> Awaitable[Any]:
+def in_thread(function: Callable[..., Any], *args: Any) -> Awaitable[Any]:
     """A daemon thread, since a pool's would keep the process alive in a read that never ends."""
     outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
     outcome.set_running_or_notify_cancel()
@@ -70,7 +70,7 @@ def _in_thread(function: Callable[..., Any], *args: Any) -> Awaitable[Any]:
 
 
 async def chunks(wire: Wire) -> AsyncGenerator[bytes, None]:
-    read: Callable[[int], Awaitable[bytes]] = functools.partial(_in_thread, os.read, wire.source)
+    read: Callable[[int], Awaitable[bytes]] = functools.partial(in_thread, os.read, wire.source)
     transport = None
     if _is_pollable(wire.source):
         reader = asyncio.StreamReader(_CHUNK_BYTES)
@@ -101,7 +101,7 @@ def writer(wire: Wire) -> Callable[[bytes], Awaitable[None]]:
         rest = memoryview(data)
         while rest:
             try:
-                written = os.write(fd, rest) if pollable else await _in_thread(os.write, fd, rest)
+                written = os.write(fd, rest) if pollable else await in_thread(os.write, fd, rest)
                 rest = rest[written:]
             except BlockingIOError:
                 writable = asyncio.Event()

@@ -6,26 +6,17 @@ import itertools
 from typing import Any
 
 from mcpwire._backends.bus import NodeGone, Op
-from mcpwire._protocol import framing
+from mcpwire._protocol import framing, revisions
 from mcpwire._protocol.codes import bad_request
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.headers import Headers, check_standard
-from mcpwire._protocol.revisions import (
-    ASSUMED,
-    LATEST,
-    REVISIONS,
-    Revision,
-    claims_stateless,
-    unsupported_version,
-)
 from mcpwire._runtime.runtime import Runtime
 from mcpwire._runtime.session import Session
 from mcpwire._runtime.source import Source
 from mcpwire._session.outbox import Outbox
 from mcpwire._session.peer import CANCELLED
-from mcpwire.errors import MCPError
-from mcpwire.transports._http import Accepts, HttpRequest, Response, Stream, accepts, refusal
-from mcpwire.transports._http.body import Bodies
+from mcpwire.transports import _http
+from mcpwire.transports._http import Accepts, Answer, Bodies, HttpRequest, Response
 from mcpwire.transports._streamable.exchange import Exchange
 from mcpwire.transports._streamable.sessions import Directory, HttpSession
 from mcpwire.transports._streamable.streams import Streams
@@ -34,14 +25,14 @@ from mcpwire.transports._streamable.streams import Streams
 _FORWARDED = object()
 
 
-def _header_revision(headers: Headers) -> Revision:
+def _header_revision(headers: Headers) -> revisions.Revision:
     """Refuses a revision that is not supported."""
     if (raw := headers.get(b"mcp-protocol-version")) is None:
-        return ASSUMED
+        return revisions.ASSUMED
     version = raw.decode("latin-1").strip()
-    if version not in REVISIONS:
-        raise unsupported_version(version)
-    return REVISIONS[version]
+    if version not in revisions.REVISIONS:
+        raise revisions.unsupported_version(version)
+    return revisions.REVISIONS[version]
 
 
 class Streamable:
@@ -57,44 +48,36 @@ class Streamable:
         runtime.bus.listeners[Op.CANCEL] = self._cancelled_elsewhere
         runtime.bus.responders[Op.DELIVER] = self._answered_elsewhere
 
-    async def post(self, request: HttpRequest) -> Response | Stream:
-        headers, limits = request.headers, self._runtime.limits
-        accepted = accepts(headers.get(b"accept"))
+    async def post(self, request: HttpRequest) -> Answer:
+        headers = request.headers
+        accepted = _http.accepts(headers.get(b"accept"))
         if not (accepted.json or accepted.events):
             raise bad_request("Accept must allow application/json or text/event-stream", 406)
-        body = await self._bodies.read(request)
-        try:
-            message = framing.decode(body, limits.max_depth)
-        except MCPError as error:
-            return refusal(error, framing.refused_id(body, error))
+        message = await self._bodies.message(request)
         fields: Object = message if type(message) is dict else {}
-        params = fields.get("params")
+        method, params = fields.get("method"), fields.get("params")
         params = params if type(params) is dict else {}
-        try:
-            if claims_stateless(params.get("_meta")) or _header_revision(headers).stateless:
-                if "id" in fields and type(method := fields.get("method")) is str:
-                    check_standard(headers, method, params)
-                return await self._stateless(message, request, accepted)
-            if fields.get("method") == "initialize":
-                return await self._initialize(message, request, accepted)
-            if b"mcp-session-id" not in headers:
-                raise bad_request(
-                    "The request has no Mcp-Session-Id. Send initialize first, or name the "
-                    f"revision {LATEST.version} in _meta and in the headers"
-                )
-            session = await self._directory.find(request)
-            if self._runtime.bus.shared:
-                message = await self._forward(session, message)
-            return await self._in_session(session, message, Exchange(session, request, accepted))
-        except MCPError as error:
-            return refusal(error, framing.id_of(message) if "method" in fields else None)
+        request.message_id = framing.id_of(message) if "method" in fields else None
+        if revisions.claims_stateless(params.get("_meta")) or _header_revision(headers).stateless:
+            if "id" in fields and type(method) is str:
+                check_standard(headers, method, params)
+            return await self._stateless(message, request, accepted)
+        if method == "initialize":
+            return await self._initialize(message, request, accepted)
+        if b"mcp-session-id" not in headers:
+            raise bad_request(
+                "The request has no Mcp-Session-Id. Send initialize first, or name the "
+                f"revision {revisions.LATEST.version} in _meta and in the headers"
+            )
+        session = await self._directory.find(request)
+        if self._runtime.bus.shared:
+            message = await self._forward(session, message)
+        return await self._in_session(session, message, Exchange(session, request, accepted))
 
-    async def _stateless(
-        self, message: Any, request: HttpRequest, accepted: Accepts
-    ) -> Response | Stream:
+    async def _stateless(self, message: Any, request: HttpRequest, accepted: Accepts) -> Answer:
         request.mirrored = True
         session = Session(self._runtime, self._nowhere)
-        session.revision = LATEST
+        session.revision = revisions.LATEST
         exchange = Exchange(session, request, accepted)
         self._runtime.sessions.add(session)
         request.cleanups.append(functools.partial(self._end_stateless, session))
@@ -112,9 +95,7 @@ class Streamable:
             session.close()
         self._runtime.sessions.discard(session)
 
-    async def _initialize(
-        self, message: Any, request: HttpRequest, accepted: Accepts
-    ) -> Response | Stream:
+    async def _initialize(self, message: Any, request: HttpRequest, accepted: Accepts) -> Answer:
         session = self._directory.new(request)
         exchange = Exchange(session, request, accepted)
         exchange.headers = [(b"mcp-session-id", session.id.encode())]
@@ -126,9 +107,7 @@ class Streamable:
         request.cleanups.append(release_if_failed)
         return await self._in_session(session, message, exchange)
 
-    async def _in_session(
-        self, session: HttpSession, message: Any, exchange: Exchange
-    ) -> Response | Stream:
+    async def _in_session(self, session: HttpSession, message: Any, exchange: Exchange) -> Answer:
         if message is _FORWARDED or not session.accept(message, exchange, exchange.request):
             return exchange.acknowledgement()
         await asyncio.sleep(0)
@@ -168,7 +147,7 @@ class Streamable:
             session.accept(payload["message"], self._nowhere, Source())
         return {}
 
-    async def get(self, request: HttpRequest) -> Response | Stream:
+    async def get(self, request: HttpRequest) -> Answer:
         _header_revision(request.headers)
         return await self._streams.answer(await self._directory.find(request), request)
 

@@ -9,7 +9,7 @@ from mcpwire._runtime.source import InsufficientScope
 from mcpwire._session.outbox import Outbox, Pump
 from mcpwire.errors import MCPError
 from mcpwire.transports import _http
-from mcpwire.transports._http import HeaderList, HttpRequest, Response, Stream, WriteEvents, bearer
+from mcpwire.transports._http import Answer, HeaderList, HttpRequest, Response, Stream, bearer
 from mcpwire.transports._streamable.replay import Replay, StreamLog, priming_event
 
 
@@ -60,7 +60,7 @@ class Exchange(Outbox):
         """Whether there is a reply and nothing else, with nothing more to wait for."""
         return self._replied and len(self.messages) == 1 and not self.feeds
 
-    def whole(self) -> Response | Stream:
+    def whole(self) -> Answer:
         status, headers = (200, self.headers) if self.error is None else self._status(self.error)
         if self._json or status != 200:
             return Response(status, self.messages[0], headers)
@@ -74,11 +74,11 @@ class Exchange(Outbox):
             return error.status, error.headers
         return STATELESS_STATUS.get(error.code, 200) if self.request.mirrored else 200, ()
 
-    async def _write_one_event(self, write: WriteEvents) -> bool:
+    async def _write_one_event(self, write: _http.WriteEvents) -> bool:
         await write(_http.events(self.messages))
         return True
 
-    async def in_time(self, replay: Replay | None = None, name: str = "") -> Response | Stream:
+    async def in_time(self, replay: Replay | None = None, name: str = "") -> Answer:
         """For a call that is not over at once. With a `replay` it outlives its connection."""
         watch = _http.Watch(self.request, self._leave, hangup=True)
         with contextlib.suppress(TimeoutError):
@@ -102,7 +102,7 @@ class Exchange(Outbox):
         self._pump = pump = Pump(self, self.session.limits)
         log = None if replay is None or (self.closed and not self.messages) else replay.open(name)
 
-        async def produce(write: WriteEvents) -> bool:
+        async def produce(write: _http.WriteEvents) -> bool:
             if replay is None or log is None:
                 if not self._gone:
                     await pump.run(lambda batch: write(_http.events(batch)))

@@ -12,7 +12,7 @@ from mcpwire._runtime.runtime import Runtime
 from mcpwire._session.outbox import Pump
 from mcpwire.errors import MCPError
 from mcpwire.transports import _http
-from mcpwire.transports._http import HttpRequest, Response, Stream, Watch, WriteEvents
+from mcpwire.transports._http import Answer, HttpRequest, Response, Stream, Watch, WriteEvents
 from mcpwire.transports._streamable.replay import event, priming_event
 from mcpwire.transports._streamable.sessions import STREAMED, Directory, HttpSession
 
@@ -28,7 +28,7 @@ class Streams:
         self._directory = directory
         runtime.bus.responders[Op.READ] = self._read_here
 
-    async def answer(self, session: HttpSession, request: HttpRequest) -> Response | Stream:
+    async def answer(self, session: HttpSession, request: HttpRequest) -> Answer:
         _http.require_events(request)
         node, stream, number = "", _STANDING, "0"
         if last_id := request.headers.get(b"last-event-id", b"").decode("latin-1"):
@@ -84,7 +84,7 @@ class Streams:
         Watch(request, pump.stop, hangup=True)
         return Stream(produce)
 
-    async def _resume(self, node: str, query: Object, request: HttpRequest) -> Response | Stream:
+    async def _resume(self, node: str, query: Object, request: HttpRequest) -> Answer:
         query |= {"reader": secrets.token_hex(8), "wait": 0}
         first = await self._read(node, query)
         if first["ended"] and not first["events"]:

@@ -1,7 +1,7 @@
 """WebSocket: one message in each text frame."""
 
-from mcpwire._runtime.connection import Connection
 from mcpwire._runtime.runtime import Runtime
+from mcpwire._runtime.session import Connection
 from mcpwire._session.outbox import Write
 from mcpwire.transports._http import Frames, HttpRequest, Socket, Watch
 
