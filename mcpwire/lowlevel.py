@@ -3,11 +3,10 @@
 import asyncio
 import contextlib
 import contextvars
-import copy
 import functools
 import inspect
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
@@ -201,8 +200,7 @@ class Server(BaseServer):
         # None is both the first cursor and the last. A handler may also repeat one.
         while name not in self._listed and cursor not in seen:
             seen.add(cursor)
-            listing = copy.copy(request)
-            listing.method, listing.params = "tools/list", {"cursor": cursor}
+            listing = replace(request, method="tools/list", params={"cursor": cursor})
             cursor = (await self._table.methods["tools/list"](listing)).get("nextCursor")
         return self._listed.get(name)
 

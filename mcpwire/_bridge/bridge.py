@@ -123,7 +123,7 @@ class Bridge(Handlers):
             if request.method == "tools/call" and request.source.mirrored:
                 known, name = await self._known_mirrors(request), str(request.params.get("name"))
                 check_mirrors(request.source.headers, known.get(name, {}), request.arguments())
-            if not (isinstance(channel, RoundChannel) and relay.may_ask):
+            if not (isinstance(channel, RoundChannel) and request.row.asks):
                 result = await self._answer_live(relay)
             elif self._pool.link.revision.stateless:
                 result = await self._pass_round(relay, channel)

@@ -13,7 +13,6 @@ from mcpwire._protocol import framing
 from mcpwire._protocol.adapt import adapt_question
 from mcpwire._protocol.codes import INTERNAL_ERROR
 from mcpwire._protocol.framing import Object
-from mcpwire._protocol.methods import CUSTOM, METHODS
 from mcpwire._protocol.revisions import SEVERITY
 from mcpwire._protocol.topics import UPDATED
 from mcpwire._runtime.session import Session
@@ -33,7 +32,6 @@ class Relay(Ear):
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.may_ask = METHODS.get(request.method, CUSTOM).asks
         self.wants_progress = framing.id_of(request.meta, "progressToken") is not None
         # By key: each open question, and where its answer goes.
         self.questions: dict[str, tuple[Object, asyncio.Future[Object]]] = {}
@@ -60,7 +58,7 @@ class Relay(Ear):
             except ToolError as error:
                 cause = error.__cause__
                 raise cause if isinstance(cause, MCPError) else _failure(str(error)) from None
-        if not self.may_ask:
+        if not request.row.asks:
             raise _failure(f"A stateless client cannot be asked anything during {request.method}")
         params = adapt_question(method, params, request.revision, request.client_capabilities)
         params = {k: v for k, v in params.items() if k not in ("elicitationId", "_meta")}
@@ -138,7 +136,7 @@ class Upstream(Ear):
 
     async def asked(self, method: str, params: Object) -> Object:
         session = self.session
-        speakers = [relay for relay in self._speakers() if relay.may_ask]
+        speakers = [relay for relay in self._speakers() if relay.request.row.asks]
         # A call's end withdraws its questions, so in a session it gets only those surely its own.
         if speakers and (session is None or len(speakers) == 1):
             return await speakers[-1].asked(method, params)

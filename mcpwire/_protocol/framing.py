@@ -72,7 +72,7 @@ def _deeper_than(value: Any, depth: int) -> bool:
     return True
 
 
-def encode(value: Any, *, sort_keys: bool = False) -> bytes:
+def encode(value: Any, sort_keys: bool = False) -> bytes:
     """One line of JSON."""
     option = orjson.OPT_SORT_KEYS if sort_keys else 0
     try:
@@ -86,7 +86,7 @@ def encode(value: Any, *, sort_keys: bool = False) -> bytes:
         for raw, escaped in _LINE_BREAKS:
             data = data.replace(raw, escaped)
     # A copy sheds orjson's spare capacity, which would dwarf a small queued message.
-    return memoryview(data).tobytes() if len(data) < _ORJSON_SPARE_BYTES else data
+    return b"".join((data, b"")) if len(data) < _ORJSON_SPARE_BYTES else data
 
 
 def _spell_out_integers(value: Any) -> Any:

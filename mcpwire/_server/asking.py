@@ -10,7 +10,6 @@ from typing import Any
 from mcpwire._protocol.adapt import ELICIT, adapt_question
 from mcpwire._protocol.codes import bad_params
 from mcpwire._protocol.framing import EncodeError, Object, present
-from mcpwire._protocol.methods import CUSTOM, METHODS
 from mcpwire._server.request import Channel, Handler, Request
 from mcpwire._server.sealing import fingerprint, seal, unseal
 from mcpwire.errors import ConnectionClosedError, MCPError, ToolError
@@ -85,7 +84,7 @@ class RoundChannel(Channel):
 
     def expose(self, request: Request) -> None:
         # Arguments that are too deep to encode fail only a handler that does ask.
-        if self._sent is None and METHODS.get(request.method, CUSTOM).asks:
+        if self._sent is None and request.row.asks:
             with contextlib.suppress(EncodeError):
                 self._sent = _binding(request)
 
@@ -97,7 +96,7 @@ class RoundChannel(Channel):
         return self.round
 
     async def ask(self, request: Request, method: str, params: Object, key: str | None) -> Object:
-        if not METHODS.get(request.method, CUSTOM).asks:
+        if not request.row.asks:
             during = request.method
             raise RuntimeError(f"A stateless client cannot be asked anything during {during}")
         params = {name: value for name, value in params.items() if name != "elicitationId"}
@@ -137,7 +136,7 @@ class RoundChannel(Channel):
 
 def _binding(request: Request) -> str:
     method, params = request.method, request.params
-    subject = params.get(METHODS[method].subject or "")
+    subject = params.get(request.row.subject or "")
     arguments = params.get("arguments") or {}
     return fingerprint(request.runtime.name, request.caller.identity, method, subject, arguments)
 

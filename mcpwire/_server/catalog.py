@@ -114,7 +114,7 @@ class Catalog(Generic[E]):
     def get(self, key: Any, request: Request) -> E:
         if type(key) is not str:
             raise bad_params(f"The request must name a {self._kind} with a string")
-        if (entry := self.entries.get(key)) and self.visible(entry, request):
+        if (entry := self.entries.get(key)) is not None and self.visible(entry, request):
             return entry
         if entry is None or self._hidden(entry, request):
             raise unknown(self._kind, key)

@@ -13,6 +13,7 @@ from mcpwire._protocol import framing
 from mcpwire._protocol.adapt import ELICIT, LIST_ROOTS, SAMPLE
 from mcpwire._protocol.codes import bad_params
 from mcpwire._protocol.framing import Object, RequestId
+from mcpwire._protocol.methods import CUSTOM, METHODS
 from mcpwire._protocol.revisions import SEVERITY
 from mcpwire._server.asking import ask
 from mcpwire._server.request import Request
@@ -193,4 +194,5 @@ def request_of(ctx: Context[Any]) -> Request:
     """The request behind a Context, with whatever middleware has changed in that."""
     request = ctx._request  # noqa: SLF001
     request.method, request.params, request.meta = ctx.method, ctx.params, ctx.meta
+    request.row = METHODS.get(ctx.method, CUSTOM)
     return request

@@ -21,6 +21,7 @@ from mcpwire.errors import MCPError
 from mcpwire.types import CacheHint
 
 _UNCACHED = CacheHint()
+_RETRY = frozenset({"requestState", "inputResponses"})
 
 
 def runtimes_for(definition: Definition) -> Runtimes:
@@ -38,6 +39,9 @@ class Dispatcher:
     def __init__(self, definition: Definition) -> None:
         self._definition = definition
         self._handlers = definition.handlers
+        # It goes with every stateless result, so it leaves out icons and descriptions.
+        brief = {key: definition.info[key] for key in ("name", "version")}
+        self._signature = {revisions.SERVER_INFO_KEY: brief}
         self._handle: Handler = self._route
         self._chain: CallNext = self._after_middleware
         for layer in reversed(definition.middleware):
@@ -54,7 +58,7 @@ class Dispatcher:
 
     async def dispatch(self, session: Session, call: Call) -> Object:
         method, params, source, runtime = call.method, call.params, call.source, session.runtime
-        meta, row = params.get("_meta"), METHODS.get(method, CUSTOM)
+        meta, row, caller = params.get("_meta"), METHODS.get(method, CUSTOM), source.caller
         if meta is None:
             meta = {}
         elif type(meta) is not dict:
@@ -64,7 +68,7 @@ class Dispatcher:
         if stateless and call.id is not None:
             revision = _stateless_revision(meta)
         channel = (RoundChannel if revision.stateless else LiveChannel)(session, call)
-        request = Request(runtime, method, params, meta, revision, source, source.caller, channel)
+        request = Request(runtime, method, row, params, meta, revision, source, caller, channel)
         try:
             if call.id is None:
                 await self._handlers.notified(request)
@@ -78,13 +82,11 @@ class Dispatcher:
         return result if row.shape is None else row.shape(result, revision)
 
     def _route(self, request: Request) -> Awaitable[Object]:
-        method, params, channel = request.method, request.params, request.channel
+        method, row, channel = request.method, request.row, request.channel
         handler = self._handlers.methods.get(method) or self._handlers.fallback(method)
-        row = METHODS.get(method, CUSTOM)
         if handler is None or not (row.stateless if request.revision.stateless else row.in_session):
             raise MCPError(METHOD_NOT_FOUND, f"Method not found: {quoted(method)}")
-        is_retry = "requestState" in params or "inputResponses" in params
-        if is_retry and row.asks and isinstance(channel, RoundChannel):
+        if type(channel) is RoundChannel and row.asks and not _RETRY.isdisjoint(request.params):
             channel.open_round(request)
         return channel.run(handler, request)
 
@@ -102,16 +104,17 @@ class Dispatcher:
             request.channel.task = asyncio.current_task()
         result = await self._route(request)
         # These are made of the server's own dicts, so a change for one caller would reach them all.
-        if ctx.method.endswith("/list") or METHODS.get(ctx.method, CUSTOM).introduces:
+        if ctx.method.endswith("/list") or request.row.introduces:
             result = framing.decode(framing.encode(result), max_depth=1024)
         return result
 
     def _stateless_result(self, request: Request, row: Method, result: Object) -> Object:
         """A new dict, since a handler or middleware may keep the one that it returned."""
-        info = self._definition.info
-        # It goes with every result, so it leaves out icons and descriptions.
-        info = info if row.introduces else {"name": info["name"], "version": info["version"]}
-        meta = {revisions.SERVER_INFO_KEY: info}
+        meta = (
+            {revisions.SERVER_INFO_KEY: self._definition.info}
+            if row.introduces
+            else self._signature
+        )
         result = result.copy()
         kind = result.setdefault("resultType", "complete")
         result["_meta"] = {**own, **meta} if (own := result.get("_meta")) else meta

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from types import UnionType
 from typing import Annotated, Any, NotRequired, Union, get_args, get_origin
 
@@ -123,12 +123,13 @@ class Signature:
         adapter: TypeAdapter[Object] = TypeAdapter(shape)
         schema, validator = schema_of(adapter, "validation"), adapter.validator
         plain = all(map(is_plain, schema["properties"].values()))
+        has_numbers = any(each.get("type") != "string" for each in schema["properties"].values())
 
         def validate(arguments: Object) -> Object:
-            problems: list[tuple[Any, str]] = []
+            problems: Sequence[tuple[Any, str]] = ()
             try:
                 if plain:
-                    has_booleans = bool in map(type, arguments.values())
+                    has_booleans = has_numbers and bool in map(type, arguments.values())
                     bound: Object = validator.validate_python(arguments)
                 else:
                     data = framing.encode(arguments)

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from mcpwire._protocol import framing
 from mcpwire._protocol.codes import INTERNAL_ERROR, RESOURCE_NOT_FOUND, bad_params, quoted
 from mcpwire._protocol.framing import Object
-from mcpwire._protocol.methods import CUSTOM, METHODS
+from mcpwire._protocol.methods import Method
 from mcpwire._protocol.revisions import CAPABILITIES_KEY, CLIENT_INFO_KEY, LOG_LEVEL_KEY, Revision
 from mcpwire._runtime.runtime import Runtime
 from mcpwire._runtime.session import Session
@@ -25,6 +25,7 @@ Handler: TypeAlias = Callable[["Request"], Awaitable[Object]]
 class Request:
     runtime: Runtime
     method: str
+    row: Method
     params: Object
     meta: Object
     revision: Revision
@@ -53,7 +54,7 @@ class Request:
     def log_level(self) -> str | None:
         if not self.revision.stateless:
             return self.channel.session.log_level or "debug"
-        return None if METHODS.get(self.method, CUSTOM).long_lived else self.meta.get(LOG_LEVEL_KEY)
+        return None if self.row.long_lived else self.meta.get(LOG_LEVEL_KEY)
 
     def arguments(self) -> Object:
         arguments = self.params.get("arguments")

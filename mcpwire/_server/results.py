@@ -65,8 +65,6 @@ def to_block(value: Any) -> Object:
 
 def infer_result(value: Any, *, structured: bool = True) -> Object:
     """The tool result for a value that has no declared shape."""
-    if type(value) is str:
-        return {"content": [{"type": "text", "text": value}]}
     if value is None:
         return {"content": []}
     if isinstance(value, types.CallToolResult):
@@ -127,6 +125,8 @@ class Output:
 
     def result(self, value: Any) -> Object:
         if self.schema is None:
+            if type(value) is str:
+                return {"content": [{"type": "text", "text": value}]}
             return infer_result(value, structured=self._structured)
         if isinstance(value, types.CallToolResult):
             if value.is_error:

@@ -7,7 +7,7 @@ from opentelemetry import context, metrics, propagate, trace
 
 from mcpwire._protocol.codes import INTERNAL_ERROR
 from mcpwire._protocol.framing import Object
-from mcpwire._protocol.methods import CUSTOM, METHODS
+from mcpwire._protocol.methods import CUSTOM
 from mcpwire._server.request import Handler, Request
 from mcpwire._version import __version__
 from mcpwire.errors import MCPError
@@ -41,7 +41,7 @@ class Telemetry:
         # What a client can make up stays out of the labels, whose number must be bounded.
         method = request.method if request.method in self._methods else "_OTHER"
         labels = {"mcp.method.name": method, "mcp.protocol.version": request.revision.version}
-        row = METHODS.get(method, CUSTOM)
+        row = CUSTOM if method == "_OTHER" else request.row
         subject = {row.label: str(request.params.get(row.subject or ""))[:128]} if row.label else {}
         carrier = {key: request.meta[key] for key in _CARRIED if type(request.meta.get(key)) is str}
         attached = context.attach(propagate.extract(carrier, context.get_current()))

@@ -42,7 +42,8 @@ class Outbox:
         if not self.closed:
             self.messages.append(data)
             self.size += len(data)
-            self.wake()
+            if self.waiter is not None:
+                self.wake()
 
     def reply(self, data: bytes | None, error: MCPError | None = None) -> None:
         """Called once for each request; with None if it was cancelled."""

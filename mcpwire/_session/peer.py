@@ -90,10 +90,12 @@ class Peer:
         return True
 
     def _accept_one(self, message: Any, outbox: Outbox, reply: Reply, source: Any) -> bool:
-        request_id = framing.id_of(message)
+        request_id = None
         try:
             if type(message) is not dict:
                 raise bad_request("A message must be a JSON object")
+            if type(given := message.get("id")) is int or type(given) is str:
+                request_id = given
             method = message.get("method")
             if method is None and ("result" in message or "error" in message):
                 self._settle(request_id, message)

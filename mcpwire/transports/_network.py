@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable
+from dataclasses import replace
 
 from mcpwire._protocol import framing
 from mcpwire._protocol.codes import INVALID_REQUEST, Refusal, over_limit, shutting_down
@@ -91,12 +92,12 @@ class Rules:
                     network = self._network = await self._find_network()
                 answer = await network.answer(request)
         except MCPError as error:
-            answer = _http.refusal(error, request.message_id)
+            answer = _http.refusal(error, request.message)
         except _http.ClientGone:
             # Nobody reads this, but middleware takes a missing response for a bug.
             answer = Response(499)
         if origin and not isinstance(answer, Socket):
-            answer.headers = [*answer.headers, *guard.cors(origin)]
+            return replace(answer, headers=[*answer.headers, *guard.cors(origin)])
         return answer
 
     async def _find_network(self) -> Network:

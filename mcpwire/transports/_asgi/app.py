@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 Started = Callable[[], object]
 
 
+_JSON, _EMPTY = (b"content-type", _http.JSON), (b"content-length", b"0")
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache, no-transform"),
@@ -35,7 +36,8 @@ class _Request(HttpRequest):
     scope: Scope
 
     def __init__(self, scope: Scope, receive: Receive, suffix: str) -> None:
-        self.scope, self._receive, self.suffix, self.cleanups = scope, receive, suffix, []
+        self.scope, self._receive, self.suffix = scope, receive, suffix
+        self.cleanups = []
         self.method = scope["method"] if scope["type"] == "http" else None
         self.query = scope.get("query_string", b"")
         self.address = (scope.get("server") or ("",))[0]
@@ -124,8 +126,10 @@ class Driver:
 async def respond(response: Response, scope: Scope, receive: Receive, send: Send) -> None:
     status, body = response.status, response.body
     # A list, because middleware adds to it.
-    headers = [] if status == 204 else [(b"content-length", b"%d" % len(body))]
-    headers += ((b"content-type", _http.JSON), *response.headers) if body else response.headers
+    if body:
+        headers = [_JSON, (b"content-length", b"%d" % len(body)), *response.headers]
+    else:
+        headers = [*response.headers] if status == 204 else [_EMPTY, *response.headers]
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": body})
 
@@ -189,8 +193,9 @@ class App:
     def route(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["type"] == "lifespan":
             return self._lifespan(receive, send)
-        if driver := self._drivers.get(route_path(scope).removesuffix("/")):
-            return driver(scope, receive, send)
+        path = route_path(scope) if scope.get("root_path") else scope["path"]
+        if driver := self._drivers.get(path.removesuffix("/")):
+            return driver.__call__(scope, receive, send)
         error = bad_request(f"Nothing is here. The MCP endpoint is {self._path}", 404)
         refuse = respond if scope["type"] == "http" else deny
         return refuse(_http.refusal(error), scope, receive, send)

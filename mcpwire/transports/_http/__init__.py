@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from mcpwire._protocol import framing
 from mcpwire._protocol.codes import Refusal, bad_request, over_limit, quoted, too_large
-from mcpwire._protocol.framing import RequestId
+from mcpwire._protocol.framing import Object
 from mcpwire._runtime.runtime import Runtime
 from mcpwire._runtime.source import Source
 from mcpwire._session.outbox import Write
@@ -51,8 +51,8 @@ class HttpRequest(Source, ABC):
     address: str
     # The driver calls these when it is done with the request, however that ended; the last first.
     cleanups: list[Callable[[], object]]
-    # The id of the JSON-RPC request in it, once that is known. A refusal repeats it.
-    message_id: RequestId | None = None
+    # As much of its JSON-RPC message as is known. A refusal repeats a request's id.
+    message: Object | None = None
 
     @abstractmethod
     def location(self) -> Location: ...
@@ -101,7 +101,8 @@ class Socket:
     subprotocol: str
 
 
-def refusal(error: MCPError, request_id: RequestId | None = None) -> Response:
+def refusal(error: MCPError, message: Object | None = None) -> Response:
+    request_id = framing.id_of(message) if message and "method" in message else None
     status, headers = (error.status, error.headers) if isinstance(error, Refusal) else (400, ())
     return Response(status, framing.error(request_id, error), headers)
 
@@ -166,16 +167,19 @@ class Bodies:
         # Each task that is reading, and the tick at which it began.
         self._readers: dict[asyncio.Task[Any], int] = {}
         self._tick = 0
+        # A Content-Length with fewer is within the limit.
+        self._digits = len(str(self._limits.max_message_bytes))
         runtime.spawn(self._keep_time())
 
-    async def message(self, request: HttpRequest) -> Any:
+    async def read(self, request: HttpRequest) -> Any:
         headers, limits = request.headers, self._limits
         content_type = headers.get(b"content-type", JSON)
         if content_type != JSON and content_type.split(b";")[0].strip().lower() != JSON:
             found = quoted(content_type.decode("latin-1"))
             raise bad_request(f"Content-Type must be application/json, not {found}", 415)
         limit, length = limits.max_message_bytes, headers.get(b"content-length", b"")
-        if length.isdigit() and (len(length) > 18 or int(length) > limit):
+        may_exceed = len(length) >= self._digits and length.isdigit()
+        if may_exceed and (len(length) > 18 or int(length) > limit):
             raise too_large(limit)
         task = asyncio.current_task(self._loop)
         assert task is not None
@@ -193,7 +197,7 @@ class Bodies:
         try:
             return framing.decode(body, limits.max_depth)
         except MCPError as error:
-            request.message_id = framing.refused_id(body, error)
+            request.message = {"method": "", "id": framing.refused_id(body, error)}
             raise
 
     async def _keep_time(self) -> None:

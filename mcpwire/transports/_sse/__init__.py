@@ -17,6 +17,8 @@ from mcpwire.errors import MCPError
 from mcpwire.transports import _http
 from mcpwire.transports._http import Bodies, HttpRequest, Response, Stream, Watch, WriteEvents
 
+_ACCEPTED = Response(202)
+
 
 def _unknown_session() -> MCPError:
     return bad_request("Unknown session: its stream has ended. Open a new one", 404)
@@ -58,7 +60,7 @@ class Sse:
         if not session_id:
             raise bad_request("POST to the URL that the stream's endpoint event gave")
         node = session_id.partition(".")[0]
-        message = await self._bodies.message(request)
+        message = await self._bodies.read(request)
         if node == runtime.bus.node:
             self._deliver(session_id, message, request)
         else:
@@ -73,11 +75,12 @@ class Sse:
                 await runtime.bus.ask(node, Op.SSE, forwarded)
             except NodeGone:
                 raise _unknown_session() from None
-        return Response(202)
+        return _ACCEPTED
 
     def _deliver(self, session_id: str, message: Any, source: Source) -> None:
         session, opener = self._streams.get(session_id, (None, source))
-        if session is None or session.closed or opener.caller.identity != source.caller.identity:
+        mine = opener.caller is source.caller or opener.caller.identity == source.caller.identity
+        if session is None or session.closed or not mine:
             raise _unknown_session()
         outbox = session.outbox
         if outbox.size > 2 * outbox.limit:

@@ -1,8 +1,8 @@
 """Streamable HTTP, in its stateless form and its session form, on one endpoint."""
 
-import asyncio
-import functools
 import itertools
+import types
+from collections.abc import Generator
 from typing import Any
 
 from mcpwire._backends.bus import NodeGone, Op
@@ -22,7 +22,13 @@ from mcpwire.transports._streamable.sessions import Directory, HttpSession
 from mcpwire.transports._streamable.streams import Streams
 
 # Stands for a message that has gone, whole, to another process.
-_FORWARDED = object()
+_GONE = object()
+
+
+@types.coroutine
+def _next_turn() -> Generator[None, None, None]:
+    """What `asyncio.sleep(0)` does, without two more coroutines."""
+    yield
 
 
 def _header_revision(headers: Headers) -> revisions.Revision:
@@ -33,6 +39,18 @@ def _header_revision(headers: Headers) -> revisions.Revision:
     if version not in revisions.REVISIONS:
         raise revisions.unsupported_version(version)
     return revisions.REVISIONS[version]
+
+
+class _OneRequest(Session):
+    """Stands for a stateless client during one POST."""
+
+    revision = revisions.LATEST
+
+    def leave(self) -> None:
+        # With no session to come back to, a disconnect is a cancellation.
+        if self.in_flight:
+            self.close()
+        self.runtime.sessions.discard(self)
 
 
 class Streamable:
@@ -53,49 +71,48 @@ class Streamable:
         accepted = _http.accepts(headers.get(b"accept"))
         if not (accepted.json or accepted.events):
             raise bad_request("Accept must allow application/json or text/event-stream", 406)
-        message = await self._bodies.message(request)
+        message = await self._bodies.read(request)
         fields: Object = message if type(message) is dict else {}
         method, params = fields.get("method"), fields.get("params")
         params = params if type(params) is dict else {}
-        request.message_id = framing.id_of(message) if "method" in fields else None
+        request.message = fields
         if revisions.claims_stateless(params.get("_meta")) or _header_revision(headers).stateless:
             if "id" in fields and type(method) is str:
                 check_standard(headers, method, params)
-            return await self._stateless(message, request, accepted)
-        if method == "initialize":
-            return await self._initialize(message, request, accepted)
-        if b"mcp-session-id" not in headers:
+            request.mirrored = True
+            alone = _OneRequest(self._runtime, self._nowhere)
+            self._runtime.sessions.add(alone)
+            request.cleanups.append(alone.leave)
+            exchange = Exchange(alone, request, accepted)
+        elif method == "initialize":
+            exchange = self._open_session(request, accepted)
+        elif b"mcp-session-id" in headers:
+            found = await self._directory.find(request)
+            if (
+                self._runtime.bus.shared
+                and (message := await self._forward(found, message)) is _GONE
+            ):
+                return Response(202)
+            exchange = Exchange(found, request, accepted)
+        else:
             raise bad_request(
                 "The request has no Mcp-Session-Id. Send initialize first, or name the "
                 f"revision {revisions.LATEST.version} in _meta and in the headers"
             )
-        session = await self._directory.find(request)
-        if self._runtime.bus.shared:
-            message = await self._forward(session, message)
-        return await self._in_session(session, message, Exchange(session, request, accepted))
-
-    async def _stateless(self, message: Any, request: HttpRequest, accepted: Accepts) -> Answer:
-        request.mirrored = True
-        session = Session(self._runtime, self._nowhere)
-        session.revision = revisions.LATEST
-        exchange = Exchange(session, request, accepted)
-        self._runtime.sessions.add(session)
-        request.cleanups.append(functools.partial(self._end_stateless, session))
+        session = exchange.session
         if not session.accept(message, exchange, request):
-            response = exchange.acknowledgement()
-            response.then = functools.partial(session.wait_below, 1)
-            return response
+            return exchange.acknowledgement()
         # Most handlers finish in their first turn, which spares a watch for a disconnect.
-        await asyncio.sleep(0)
-        return exchange.whole() if exchange.is_plain else await exchange.in_time()
+        await _next_turn()
+        if (answer := exchange.whole()) is not None:
+            return answer
+        if not isinstance(session, HttpSession):
+            return await exchange.in_time()
+        self._directory.keep_busy(session, request)
+        name = f"{self._runtime.bus.node}.{next(self._stream_numbers)}"
+        return await exchange.in_time(session.replay, name)
 
-    def _end_stateless(self, session: Session) -> None:
-        # With no session to come back to, a disconnect is a cancellation.
-        if session.in_flight:
-            session.close()
-        self._runtime.sessions.discard(session)
-
-    async def _initialize(self, message: Any, request: HttpRequest, accepted: Accepts) -> Answer:
+    def _open_session(self, request: HttpRequest, accepted: Accepts) -> Exchange:
         session = self._directory.new(request)
         exchange = Exchange(session, request, accepted)
         exchange.headers = [(b"mcp-session-id", session.id.encode())]
@@ -105,17 +122,7 @@ class Streamable:
                 self._directory.release(session)
 
         request.cleanups.append(release_if_failed)
-        return await self._in_session(session, message, exchange)
-
-    async def _in_session(self, session: HttpSession, message: Any, exchange: Exchange) -> Answer:
-        if message is _FORWARDED or not session.accept(message, exchange, exchange.request):
-            return exchange.acknowledgement()
-        await asyncio.sleep(0)
-        if exchange.is_plain:
-            return exchange.whole()
-        self._directory.keep_busy(session, exchange.request)
-        name = f"{self._runtime.bus.node}.{next(self._stream_numbers)}"
-        return await exchange.in_time(session.replay, name)
+        return exchange
 
     async def _forward(self, session: HttpSession, message: Any) -> Any:
         """Pass on what belongs to another process, and return the rest."""
@@ -135,7 +142,7 @@ class Streamable:
                     await bus.broadcast(Op.CANCEL, {"session": session.id, "id": request_id})
             rest.append(item)
         if message != [] and not rest:
-            return _FORWARDED
+            return _GONE
         return rest if type(message) is list else message
 
     def _cancelled_elsewhere(self, message: Object) -> None:

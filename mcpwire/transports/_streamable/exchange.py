@@ -40,7 +40,11 @@ class Exchange(Outbox):
 
     def acknowledgement(self) -> Response:
         """For a POST that holds no request."""
-        return Response(202) if self.error is None else _http.refusal(self.error)
+        response = Response(202) if self.error is None else _http.refusal(self.error)
+        if self.request.mirrored:
+            # With no session, a notification's handler lasts only as long as its POST.
+            response.then = lambda: self.session.wait_below(1)
+        return response
 
     def hang_up(self) -> None:
         if self.streams:
@@ -55,12 +59,10 @@ class Exchange(Outbox):
         if self._pump is not None:
             self._pump.stop()
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether there is a reply and nothing else, with nothing more to wait for."""
-        return self._replied and len(self.messages) == 1 and not self.feeds
-
-    def whole(self) -> Answer:
+    def whole(self) -> Answer | None:
+        """The answer, if there is a reply and nothing else, with nothing more to wait for."""
+        if not self._replied or len(self.messages) != 1 or self.feeds:
+            return None
         status, headers = (200, self.headers) if self.error is None else self._status(self.error)
         if self._json or status != 200:
             return Response(status, self.messages[0], headers)
@@ -87,8 +89,8 @@ class Exchange(Outbox):
             async with asyncio.timeout(None if patient else self.session.limits.keepalive_interval):
                 while not (self.messages or self.closed or self._gone or self._hung_up):
                     await self._woken()
-        if self.is_plain and not self._hung_up:
-            return self.whole()
+        if not self._hung_up and (answer := self.whole()) is not None:
+            return answer
         if self._gone and not watch.expired:
             await self._outlive(replay, None)
             raise _http.ClientGone
