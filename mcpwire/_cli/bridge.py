@@ -16,18 +16,10 @@ _NEED_A_PORT = ("host", "path", "allowed_hosts", "allowed_origins")
 
 @click.command(epilog=targets.HELP)
 @connection_options
-@click.option(
-    "--port",
-    type=click.IntRange(0, 65535),
-    metavar="N",
-    help="Serve the three network transports on this port, in place of stdio.",
-)
+@options.port("Serve the three network transports on this port, in place of stdio.")
 @options.network
-@click.option(
-    "--max-connections",
-    type=click.IntRange(1),
-    metavar="N",
-    help="The most connections to TARGET, which for a command are processes.",
+@options.count(
+    "--max-connections", "The most connections to TARGET, which for a command are processes."
 )
 @options.tool_filters
 def bridge(target: targets.Target, mode: str, max_connections: int | None, **flags: Any) -> None:

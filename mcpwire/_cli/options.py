@@ -38,6 +38,15 @@ def _names(flag: str, metavar: str, help: str) -> Decorator:
     return click.option(flag, multiple=True, metavar=f"{metavar},...", callback=split, help=help)
 
 
+def port(help: str, default: int | None = None) -> Decorator:
+    kind = click.IntRange(0, 65535)
+    return click.option("--port", default=default, type=kind, metavar="N", help=help)
+
+
+def count(flag: str, help: str, default: int | None = None) -> Decorator:
+    return click.option(flag, default=default, type=click.IntRange(1), metavar="N", help=help)
+
+
 def config_file(help: str) -> Decorator:
     return click.option("--config", type=click.Path(path_type=Path), metavar="FILE", help=help)
 

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from mcpwire import types
-from mcpwire._cli import targets
+from mcpwire._cli import options, targets
 from mcpwire._cli.output import as_sent, bytes_of, fail, one_line, say, say_json, text_of
 from mcpwire._cli.talking import client_options, talk
 from mcpwire._client.client import Client
@@ -63,7 +63,7 @@ def _exactly(item: types.TextResourceContents | types.BlobResourceContents) -> b
 @click.command(epilog=targets.HELP)
 @client_options
 @click.argument("uri")
-@click.option("--count", type=click.IntRange(1), metavar="N", help="Exit after printing N times.")
+@options.count("--count", "Exit after printing N times.")
 def watch(uri: str, count: int | None, as_json: bool, **connection: Any) -> None:
     """Print a resource now, and each time it changes.
 

@@ -12,22 +12,10 @@ from mcpwire._cli.supervisor import Supervisor
 
 @click.command()
 @click.argument("source", metavar="FILE.py[:NAME]|MODULE:NAME")
-@click.option(
-    "--port",
-    default=8000,
-    type=click.IntRange(0, 65535),
-    metavar="N",
-    help="Port to listen on. 0 takes a free one.",
-)
+@options.port("Port to listen on. 0 takes a free one.", 8000)
 @options.network
 @click.option("--reload", is_flag=True, help="Restart when a Python file changes.")
-@click.option(
-    "--workers",
-    default=1,
-    type=click.IntRange(1),
-    metavar="N",
-    help="Processes that share the port. More than one needs Redis.",
-)
+@options.count("--workers", "Processes that share the port. More than one needs Redis.", 1)
 @click.option("--redis", metavar="URL", help="Share sessions and push through Redis or Valkey.")
 @options.tool_filters
 def serve(source: str, reload: bool, **flags: Any) -> None:

@@ -87,7 +87,8 @@ def leaving_what_is_stuck(closing: asyncio.AbstractEventLoop | None = None) -> I
         deadline = time.monotonic() + _STUCK_SECONDS
         while closing is not None and not closing.is_closed():
             if time.monotonic() > deadline:
-                print(failure, end="", file=sys.stderr, flush=True)
+                with contextlib.suppress(OSError, ValueError):
+                    print(failure, end="", file=sys.stderr, flush=True)
                 return status
             time.sleep(0.01)
         threading.main_thread().join()

@@ -17,7 +17,7 @@ from mcpwire._protocol.methods import CUSTOM, METHODS
 from mcpwire._protocol.revisions import SEVERITY
 from mcpwire._server.asking import ask
 from mcpwire._server.request import Request
-from mcpwire._server.schemas import describe
+from mcpwire._server.schemas import describe, form_schema, read_form
 from mcpwire.auth import AccessToken
 
 if TYPE_CHECKING:
@@ -136,8 +136,6 @@ class Context(Generic[State]):
         self, message: str, schema: type[BaseModel] | Object, *, key: str | None = None
     ) -> types.Answer[Any]:
         """Ask the user to fill in a form. Code before a question may run again: ask, then act."""
-        from mcpwire._server.forms import form_schema, read_form
-
         params = {"mode": "form", "message": message, "requestedSchema": form_schema(schema)}
         result = await self._ask(ELICIT, params, key, types.ElicitResult)
         data = read_form(schema, result.content or {}) if result.action == "accept" else None

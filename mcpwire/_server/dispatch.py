@@ -9,7 +9,7 @@ from mcpwire._protocol import framing, revisions
 from mcpwire._protocol.codes import INVALID_PARAMS, METHOD_NOT_FOUND, Refusal, quoted
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.methods import CUSTOM, METHODS, Method
-from mcpwire._protocol.revisions import Revision, claims_stateless
+from mcpwire._protocol.revisions import SERVER_INFO_KEY, Revision, claims_stateless
 from mcpwire._runtime.runtime import Runtimes
 from mcpwire._runtime.session import Session
 from mcpwire._server.asking import LiveChannel, RoundChannel
@@ -41,7 +41,7 @@ class Dispatcher:
         self._handlers = definition.handlers
         # It goes with every stateless result, so it leaves out icons and descriptions.
         brief = {key: definition.info[key] for key in ("name", "version")}
-        self._signature = {revisions.SERVER_INFO_KEY: brief}
+        self._signature = {SERVER_INFO_KEY: brief}
         self._handle: Handler = self._route
         self._chain: CallNext = self._after_middleware
         for layer in reversed(definition.middleware):
@@ -110,11 +110,7 @@ class Dispatcher:
 
     def _stateless_result(self, request: Request, row: Method, result: Object) -> Object:
         """A new dict, since a handler or middleware may keep the one that it returned."""
-        meta = (
-            {revisions.SERVER_INFO_KEY: self._definition.info}
-            if row.introduces
-            else self._signature
-        )
+        meta = {SERVER_INFO_KEY: self._definition.info} if row.introduces else self._signature
         result = result.copy()
         kind = result.setdefault("resultType", "complete")
         result["_meta"] = {**own, **meta} if (own := result.get("_meta")) else meta
