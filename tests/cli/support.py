@@ -10,11 +10,13 @@ from mcpwire._cli.main import cli
 from tests.support import MCPWIRE, PATIENCE, environment
 
 SERVER = str(Path(__file__).with_name("server.py"))
+# click 8.1 mixes stderr into stdout unless it is told not to.
+_APART = {"mix_stderr": False} if hasattr(CliRunner(), "mix_stderr") else {}
 
 
 def invoke(*arguments):
     """In this process, which is quick, for commands that load none of the user's code."""
-    return CliRunner().invoke(cli, list(map(str, arguments)), catch_exceptions=False)
+    return CliRunner(**_APART).invoke(cli, list(map(str, arguments)), catch_exceptions=False)
 
 
 def mcpwire(*arguments, cwd=None, input="", **variables):

@@ -167,7 +167,8 @@ def test_a_tool_error_as_json_is_the_result_and_a_failure(url):
     ],
 )
 def test_a_servers_text_is_printed_as_text(url, arguments):
-    output = invoke(arguments[0], url, *arguments[1:]).output
+    result = invoke(arguments[0], url, *arguments[1:])
+    output = result.stdout + result.stderr
     assert r"[bold]x[/nope] :smile: \x1b[2J\x1b]0;title\x07\x9b1m" in output
     assert not set(output) & set("\x1b\x07\x9b\r")
 

@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import logging
+import re
 import sys
 import threading
 
@@ -16,6 +17,8 @@ from tests.support import PATIENCE, launched, serving, until
 
 pytestmark = pytest.mark.anyio
 each_way = pytest.mark.parametrize("way", WAYS)
+# A WebSocket's close frame, with the code 1008.
+CLOSE_FRAME = re.compile(rb"\x88.\x03\xf0", re.DOTALL)
 
 
 def make(**options):
@@ -110,8 +113,11 @@ async def test_a_stalled_subscriber_slows_nobody_and_is_dropped(way, caplog):
                 server.notify_updated(uri)
                 server.notify_updated("item://tick")
                 await healthy.updated("item://tick")
-            while await asyncio.get_running_loop().sock_recv(raw, 2**20):
-                pass
+            tail = b""
+            while chunk := await asyncio.get_running_loop().sock_recv(raw, 2**20):
+                # Older uvicorn releases keep the socket until this frame is answered.
+                if CLOSE_FRAME.search(tail := (tail + chunk)[-128:]):
+                    break
         assert text(await healthy.call("hello")) == "hello"
     assert "Traceback" not in caplog.text
 
