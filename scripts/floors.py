@@ -1,0 +1,31 @@
+"""Prints the floors in pyproject.toml as pins. With --check, tests that they are installed."""
+
+import re
+import sys
+import tomllib
+from importlib.metadata import version
+from pathlib import Path
+
+
+def floors():
+    project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())[
+        "project"
+    ]
+    for group in [project["dependencies"], *project["optional-dependencies"].values()]:
+        for requirement in group:
+            found = re.match(r"([\w.-]+)(?:\[.*\])?>=([\d.]+)", requirement)
+            if found is None:
+                sys.exit(f"{requirement!r} in pyproject.toml needs a floor, as name>=version.")
+            yield found.groups()
+
+
+def is_same(one, other):
+    return re.sub(r"(\.0)+$", "", one) == re.sub(r"(\.0)+$", "", other)
+
+
+if __name__ == "__main__":
+    for name, floor in floors():
+        if "--check" not in sys.argv:
+            print(f"{name}=={floor}")
+        elif not is_same(version(name), floor):
+            sys.exit(f"{name} {version(name)} is installed, but its floor is {floor}.")
