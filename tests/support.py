@@ -39,7 +39,16 @@ def environment(**variables):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    """A port that the system gives to nobody else for a minute, since it is in TIME_WAIT.
+
+    A server that asks for it by number still gets it, with the usual SO_REUSEADDR.
+    """
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()),
+    ):
+        # The end that closes first is the one that waits.
+        listener.accept()[0].close()
         return listener.getsockname()[1]
 
 
