@@ -75,6 +75,15 @@ async def work(ctx: Context, seconds: float = 100) -> str:
 
 
 @server.tool
+async def finish_at(ctx: Context, marker: str) -> str:
+    """Ends when the file exists. A server that is shutting down takes no call to `release`."""
+    await ctx.notify("notifications/working")
+    while not os.path.exists(marker):
+        await asyncio.sleep(0.02)
+    return "worked"
+
+
+@server.tool
 async def stick(ctx: Context, how: str) -> None:
     await ctx.notify("notifications/working")
     if how == "thread":
