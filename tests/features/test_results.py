@@ -204,7 +204,9 @@ async def test_mcp_error_is_sent_as_a_protocol_error():
 
 
 async def test_a_tool_is_stopped_at_its_timeout():
-    _, result = await try_tool(lambda: asyncio.Event().wait(), timeout=0.01)
+    # A coroutine would be left unawaited, with a warning, if time ran out in the worker thread.
+    never = asyncio.Future()
+    _, result = await try_tool(lambda: never, timeout=0.01)
     assert "timeout of 0.01 s" in text_of(result, error=True)
 
 
