@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 
 import pytest
 
@@ -16,10 +18,25 @@ def pytest_runtest_makereport(item):
     return report
 
 
-def pytest_configure():
+def pytest_configure(config):
     # The developer's own settings must not reach the servers under test.
     for name in [name for name in os.environ if name.startswith("MCPWIRE_")]:
         del os.environ[name]
+    # Hundreds of processes are launched, and each would compile mcpwire anew.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+    os.environ.setdefault("NODE_COMPILE_CACHE", str(config.rootpath / ".node_cache"))
+
+
+def pytest_collection_modifyitems(items):
+    # A test that needs a time limit of its own would run on alone if it started last.
+    items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
+
+
+def pytest_collection_finish():
+    # The garbage collector would rescan every test and module, and stall servers in this process.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
