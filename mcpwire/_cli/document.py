@@ -47,13 +47,17 @@ class Document:
     def _parse(self, text: str) -> None:
         self._text = text
         try:
-            value, problem, offset = json5.parse(text)
+            value = json5.loads(text)
         except RecursionError:
             raise self._error_at(0, "nested too deeply") from None
-        if problem:
+        except ValueError as error:
+            # json5 0.10 gives the place only in its message.
+            place = re.search(r":(\d+) .* at column (\d+)", str(error), re.DOTALL)
+            line, column = map(int, place.groups()) if place else (1, 1)
+            offset = sum(len(each) + 1 for each in text.split("\n")[: line - 1]) + column - 1
             found = repr(text[offset]) if offset < len(text) else "end of file"
             hint = "; write each backslash twice" if "\\" in text[offset - 2 : offset] else ""
-            raise self._error_at(offset, f"not valid JSON: unexpected {found}{hint}")
+            raise self._error_at(offset, f"not valid JSON: unexpected {found}{hint}") from None
         # json5 leaves the two halves of an escaped emoji apart.
         self.value: Any = json.loads(json.dumps(value))
         self._tokens = [token for token in _TOKEN.finditer(text) if not token["comment"]]

@@ -42,7 +42,7 @@ def decode(data: bytes, max_depth: int = 128) -> Any:
         overflows = huge and _MAYBE_PAST_FLOATS in outline
         value = orjson.loads(re.sub(rb"(\d{20})\d+", rb"\1", data) if overflows else data)
     except orjson.JSONDecodeError as error:
-        if error.msg.startswith("depth limit"):
+        if "depth" in error.msg:
             raise _too_deep(min(max_depth, _ORJSON_DEPTH)) from None
         raise Refusal(400, PARSE_ERROR, f"Parse error: {error}") from None
     may_be_deep = len(data) > 2 * max_depth and outline.count(b"{") > max_depth

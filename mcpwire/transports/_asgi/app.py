@@ -113,7 +113,7 @@ class Driver:
         if stream.ends_with_client:
             from mcpwire.transports._asgi.sse_response import response_for
 
-            await response_for(stream, write, limits.shutdown_grace, scope, receive, send)
+            await response_for(stream, write, limits.shutdown_grace + 1, scope, receive, send)
             return
         headers = [*_STREAM_HEADERS, *stream.headers]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -169,10 +169,13 @@ async def _converse(socket: Socket, scope: Scope, receive: Receive, send: Send) 
             # How ASGI servers say that they have closed the socket themselves.
             raise ConnectionError from error
 
-    if (closing := await socket.converse(frames(), write)) and not gone:
+    closing = await socket.converse(frames(), write)
+    # Older uvicorn releases keep even a stalled socket open unless the app tries to close it.
+    code, reason = closing or (POLICY_VIOLATION, "The client did not read its messages")
+    if not gone:
         with contextlib.suppress(RuntimeError):
-            async with asyncio.timeout(1):
-                await send({"type": "websocket.close", "code": closing[0], "reason": closing[1]})
+            async with asyncio.timeout(1 if closing else 0):
+                await send({"type": "websocket.close", "code": code, "reason": reason})
 
 
 def _drivers(runtimes: Runtimes, path: str) -> dict[str, Driver]:

@@ -1,6 +1,5 @@
 """The one module that touches sse-starlette."""
 
-import contextlib
 from collections.abc import AsyncIterator
 
 from sse_starlette.sse import AppStatus, EventSourceResponse
@@ -30,7 +29,10 @@ async def response_for(
     # The flag is global and never reset, so an earlier server's exit would end this stream.
     AppStatus.should_exit = False
     headers = {"Cache-Control": "no-cache, no-transform"}
-    response = EventSourceResponse(body(), headers=headers, ping=0, shutdown_grace_period=grace + 1)
+    # Its pings are not wanted, and older releases take an interval of 0 to mean no pause.
+    response = EventSourceResponse(body(), headers=headers, ping=10**9, shutdown_grace_period=grace)
     response.raw_headers += stream.headers
-    with contextlib.suppress(_Stalled):
+    try:
         await response(scope, receive, send)
+    except* _Stalled:
+        pass

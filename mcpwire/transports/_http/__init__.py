@@ -95,7 +95,7 @@ Answer: TypeAlias = Response | Stream
 
 @dataclass(slots=True)
 class Socket:
-    # Returns the code and reason to close with, or None if nothing more can be sent.
+    # Returns the code and reason to close with, or None if the client has stalled.
     converse: Callable[[Frames, Write], Awaitable[tuple[int, str] | None]]
     # Agreed to if the client offers it.
     subprotocol: str
