@@ -1,5 +1,6 @@
 """The HTTP client under the Streamable HTTP and SSE links."""
 
+import ssl
 from collections.abc import AsyncIterator
 
 import httpx2
@@ -26,6 +27,8 @@ def http_client(url: str, endpoint: Endpoint) -> httpx2.AsyncClient:
         headers=dict(endpoint.headers),
         timeout=httpx2.Timeout(None, connect=10),
         limits=httpx2.Limits(max_connections=None, max_keepalive_connections=64),
+        # Loading certificates takes tens of milliseconds, and plain HTTP needs none.
+        verify=home.scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
         follow_redirects=True,
         event_hooks={"request": [stay_home]},
         trust_env=not is_local(url),
