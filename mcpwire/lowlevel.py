@@ -5,23 +5,23 @@ import contextlib
 import contextvars
 import functools
 import inspect
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from types import GenericAlias
+from types import GenericAlias, SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
 from pydantic import AnyUrl, BaseModel, ValidationError
 
 from mcpwire import types
 from mcpwire._front.base import BaseServer, F, ServerOptions
-from mcpwire._front.request_context import RequestContext
 from mcpwire._protocol.codes import bad_params, quoted
 from mcpwire._protocol.framing import Object, from_model, present
 from mcpwire._protocol.headers import check_mirrors, find_mirrors
 from mcpwire._protocol.methods import LISTS
 from mcpwire._push.watchers import Watcher
 from mcpwire._runtime import process
-from mcpwire._server.context import Context, context_of
+from mcpwire._server.asking import LiveChannel
+from mcpwire._server.context import Context, context_of, request_of
 from mcpwire._server.functions import BadArguments, as_async, registering
 from mcpwire._server.request import Handler, Request
 from mcpwire._server.results import Output, resource_result, to_block, tool_failure
@@ -29,6 +29,7 @@ from mcpwire._server.router import Handlers, without_hidden_tools
 from mcpwire._server.schemas import compile_schema
 from mcpwire._server.templates import checked_uri
 from mcpwire._server.tools import explain_failure, within
+from mcpwire._session.peer import Call
 from mcpwire.errors import MCPError
 from mcpwire.transports import _stdio
 from mcpwire.transports._stdio import pipes
@@ -85,6 +86,89 @@ async def stdio_server() -> AsyncIterator[tuple[Any, Any]]:
     """Yields the two ends of stdio, which are good only for `Server.run`."""
     wire = pipes.claim()
     yield wire, wire
+
+
+class _Session:
+    """`related_request_id` is accepted and not needed: a message follows its own request."""
+
+    def __init__(self, ctx: Context[Any], server: BaseServer) -> None:
+        self._ctx = ctx
+        self._server = server
+
+    async def send_log_message(
+        self,
+        level: types.LoggingLevel,
+        data: Any,
+        logger: str | None = None,
+        related_request_id: object = None,
+    ) -> None:
+        request = request_of(self._ctx)
+        session, call = request.channel.session, request.channel.call
+        if call.done and not request.revision.stateless:
+            # A program may keep the session. What belongs to no request uses its own stream.
+            apart = Call(None, call.method, {}, call.outbox, call.reply, call.source)
+            request = replace(request, channel=LiveChannel(session, apart))
+        await Context(request).log(level, data, logger)
+
+    async def send_progress_notification(
+        self,
+        progress_token: object,
+        progress: float,
+        total: float | None = None,
+        message: str | None = None,
+        related_request_id: object = None,
+    ) -> None:
+        await self._ctx.report_progress(progress, total, message)
+
+    async def send_resource_updated(self, uri: object) -> None:
+        # A subscriber has either the listed spelling or one that it made from a template.
+        for spelling in {str(uri), str(AnyUrl(str(uri)))}:
+            self._server.notify_updated(spelling)
+
+    async def send_resource_list_changed(self) -> None:
+        self._server.notify_list_changed("resources")
+
+    async def send_tool_list_changed(self) -> None:
+        self._server.notify_list_changed("tools")
+
+    async def send_prompt_list_changed(self) -> None:
+        self._server.notify_list_changed("prompts")
+
+    async def create_message(
+        self,
+        messages: Sequence[types.SamplingMessage],
+        *,
+        related_request_id: object = None,
+        **options: Any,
+    ) -> types.CreateMessageResult:
+        return await self._ctx.sample(messages, **options)
+
+    async def list_roots(self) -> types.ListRootsResult:
+        return await self._ctx.list_roots()
+
+    async def elicit(
+        self, message: str, requestedSchema: Object, related_request_id: object = None
+    ) -> types.ElicitResult:
+        answer = await self._ctx.elicit(message, requestedSchema)
+        return types.ElicitResult(action=answer.action, content=answer.data)
+
+    elicit_form = elicit
+
+
+class RequestContext:
+    """A Context in the shape that handler-table programs expect."""
+
+    def __init__(self, ctx: Context[Any], server: BaseServer) -> None:
+        self.request_id = ctx.request_id
+        meta = {"progressToken": None, **ctx.meta}
+        self.meta: Any = SimpleNamespace(**meta) if ctx.meta else None
+        self.session = _Session(ctx, server)
+        self.lifespan_context = ctx.lifespan_context
+        self._ctx = ctx
+
+    @property
+    def request(self) -> Any:
+        return self._ctx.request
 
 
 class _ListedTool:

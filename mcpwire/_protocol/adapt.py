@@ -17,7 +17,7 @@ _ROOT_KEYWORDS = ("$schema", "$id", "$defs", "definitions")
 def tool_result(result: Object, revision: Revision) -> Object:
     if revision.missing_content and "content" in result:
         result = {**result, "content": [_adapt_block(each, revision) for each in result["content"]]}
-    if "structuredContent" in result and not revision.bare_results:
+    if "structuredContent" in result:
         result = dict(result)
         value = result.pop("structuredContent")
         if revision.structured_results:
@@ -26,8 +26,6 @@ def tool_result(result: Object, revision: Revision) -> Object:
 
 
 def tool_list(result: Object, revision: Revision) -> Object:
-    if revision.bare_results:
-        return result
     return {**result, "tools": [_adapt_tool(tool, revision) for tool in result["tools"]]}
 
 

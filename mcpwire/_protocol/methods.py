@@ -26,7 +26,7 @@ class Method:
     introduces: bool = False
     # For a list: the key of its result that holds the entries.
     entries: str | None = None
-    # Rewrites its result for an older revision.
+    # Rewrites its result for a revision of the session era.
     shape: Callable[[Object, Revision], Object] | None = None
 
 

@@ -23,8 +23,6 @@ class Revision:
     batches: bool = False
     missing_content: frozenset[str] = frozenset()
     structured_results: bool = False
-    # Whether a structured result may be something other than an object.
-    bare_results: bool = False
     elicitation_modes: frozenset[str] = frozenset()
     # Whether forms may have titled and multiple choices, and sampling may use tools.
     rich_questions: bool = False
@@ -48,7 +46,6 @@ LATEST = replace(
     LATEST_SESSION,
     version="2026-07-28",
     stateless=True,
-    bare_results=True,
     primed_streams=False,
     resource_not_found=codes.INVALID_PARAMS,
 )
