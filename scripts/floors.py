@@ -3,14 +3,14 @@
 import re
 import sys
 import tomllib
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
 
-def floors():
-    project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())[
-        "project"
-    ]
+def floors() -> Iterator[tuple[str, ...]]:
+    path = Path(__file__).parent.parent / "pyproject.toml"
+    project = tomllib.loads(path.read_text())["project"]
     for group in [project["dependencies"], *project["optional-dependencies"].values()]:
         for requirement in group:
             found = re.match(r"([\w.-]+)(?:\[.*\])?>=([\d.]+)", requirement)
@@ -19,7 +19,7 @@ def floors():
             yield found.groups()
 
 
-def is_same(one, other):
+def is_same(one: str, other: str) -> bool:
     return re.sub(r"(\.0)+$", "", one) == re.sub(r"(\.0)+$", "", other)
 
 

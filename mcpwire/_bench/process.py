@@ -25,7 +25,9 @@ def run(main: Coroutine[Any, Any, T]) -> T:
 
 
 def free_port() -> int:
-    with socket.create_server((HOST, 0)) as sock:
+    """It is left in TIME_WAIT, so that only a server that asks for it by number gets it."""
+    with socket.create_server((HOST, 0)) as sock, socket.create_connection(sock.getsockname()):
+        sock.accept()[0].close()
         return int(sock.getsockname()[1])
 
 

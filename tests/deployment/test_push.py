@@ -10,6 +10,7 @@ import pytest
 from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
+from uvicorn.protocols.websockets.auto import AutoWebSocketsProtocol
 
 from mcpwire import Client, Limits, MCPError, Server, ToolError
 from tests.deployment.peers import WAYS, Peer, http, stalled, text
@@ -17,6 +18,8 @@ from tests.support import PATIENCE, launched, serving, until
 
 pytestmark = pytest.mark.anyio
 each_way = pytest.mark.parametrize("way", WAYS)
+# Older uvicorn releases keep a dropped WebSocket open until its close frame is answered.
+AWAITS_CLOSE_FRAME = AutoWebSocketsProtocol.__module__.endswith("websockets_impl")
 # A WebSocket's close frame, with the code 1008.
 CLOSE_FRAME = re.compile(rb"\x88.\x03\xf0", re.DOTALL)
 
@@ -115,8 +118,7 @@ async def test_a_stalled_subscriber_slows_nobody_and_is_dropped(way, caplog):
                 await healthy.updated("item://tick")
             tail = b""
             while chunk := await asyncio.get_running_loop().sock_recv(raw, 2**20):
-                # Older uvicorn releases keep the socket until this frame is answered.
-                if CLOSE_FRAME.search(tail := (tail + chunk)[-128:]):
+                if AWAITS_CLOSE_FRAME and CLOSE_FRAME.search(tail := (tail + chunk)[-128:]):
                     break
         assert text(await healthy.call("hello")) == "hello"
     assert "Traceback" not in caplog.text

@@ -2,10 +2,14 @@
 
 from collections.abc import AsyncIterator
 
+from sse_starlette import __version__
 from sse_starlette.sse import AppStatus, EventSourceResponse
 from starlette.types import Receive, Scope, Send
 
 from mcpwire.transports._http import Stream, WriteEvents
+
+# The interval that turns its own pings off. Older releases take 0 to mean no pause between them.
+_OFF = 10**9 if __version__.startswith("3.") else 0
 
 
 class _Stalled(Exception):
@@ -29,8 +33,7 @@ async def response_for(
     # The flag is global and never reset, so an earlier server's exit would end this stream.
     AppStatus.should_exit = False
     headers = {"Cache-Control": "no-cache, no-transform"}
-    # Its pings are not wanted, and older releases take an interval of 0 to mean no pause.
-    response = EventSourceResponse(body(), headers=headers, ping=10**9, shutdown_grace_period=grace)
+    response = EventSourceResponse(body(), headers=headers, ping=_OFF, shutdown_grace_period=grace)
     response.raw_headers += stream.headers
     try:
         await response(scope, receive, send)
