@@ -390,11 +390,12 @@ class Server(BaseServer):
             definition.instructions = options.instructions or definition.instructions
             if experimental := _plain(options.capabilities or {}).get("experimental"):
                 definition.extra_capabilities["experimental"] = experimental
-        with process.leaving_what_is_stuck():
+        with process.leaving_what_is_stuck(asyncio.get_running_loop(), own=False):
             await _stdio.serve(self._runtimes, read_stream)
 
 
 async def _in_context(handler: Handler, request: Request) -> Object:
+    request.channel.expose(request)
     token = _current.set(context_of(request))
     try:
         return await handler(request)

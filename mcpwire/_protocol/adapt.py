@@ -35,6 +35,10 @@ def prompt(result: Object, revision: Revision) -> Object:
     return {**result, "messages": _adapt_messages(result["messages"], revision)}
 
 
+def uncached(result: Object, revision: Revision) -> Object:
+    return {key: value for key, value in result.items() if key not in ("ttlMs", "cacheScope")}
+
+
 def _adapt_tool(tool: Object, revision: Revision) -> Object:
     schema = tool.get("outputSchema")
     if schema is None or (revision.structured_results and schema.get("type") == "object"):

@@ -49,7 +49,7 @@ METHODS = {
     "prompts/get": Method(
         subject="name", label="gen_ai.prompt.name", asks=True, shape=adapt.prompt
     ),
-    "resources/read": Method(subject="uri", asks=True, cacheable=True),
+    "resources/read": Method(subject="uri", asks=True, cacheable=True, shape=adapt.uncached),
     "completion/complete": Method(),
 }
 LISTS = {name: row.entries for name, row in METHODS.items() if row.entries}

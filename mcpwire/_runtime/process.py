@@ -11,6 +11,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Coroutine, Iterator
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -30,7 +31,7 @@ def run(main: Coroutine[Any, Any, None]) -> None:
     calm_collector()
     with (
         asyncio.Runner(loop_factory=new_event_loop) as runner,
-        leaving_what_is_stuck(runner.get_loop()),
+        leaving_what_is_stuck(runner.get_loop(), own=True),
         contextlib.suppress(KeyboardInterrupt),
     ):
         runner.run(main)
@@ -76,16 +77,20 @@ def exit_after(wait: Callable[[], int | None], seconds: float) -> None:
 
 
 @contextlib.contextmanager
-def leaving_what_is_stuck(closing: asyncio.AbstractEventLoop | None = None) -> Iterator[None]:
+def leaving_what_is_stuck(loop: asyncio.AbstractEventLoop, *, own: bool) -> Iterator[None]:
     """Closing a loop and exiting Python both wait for threads, and a cancelled tool may never end.
 
     A process that must be ended by force still tells of the block's failure, and has its status.
+    A loop that is not our `own` counts as closing only once a failure has ended its tasks.
     """
     failure, status = "", 0
 
-    def stuck() -> int | None:
-        deadline = time.monotonic() + _STUCK_SECONDS
-        while closing is not None and not closing.is_closed():
+    def stuck(tasks: "set[asyncio.Task[Any]]") -> int | None:
+        while not (loop.is_closed() or all(task.done() for task in tasks)):
+            time.sleep(0.05)
+        failed = (task.exception() for task in tasks if task.done() and not task.cancelled())
+        closing, deadline = own or any(failed), time.monotonic() + _STUCK_SECONDS
+        while closing and not loop.is_closed():
             if time.monotonic() > deadline:
                 with contextlib.suppress(OSError, ValueError):
                     print(failure, end="", file=sys.stderr, flush=True)
@@ -95,8 +100,9 @@ def leaving_what_is_stuck(closing: asyncio.AbstractEventLoop | None = None) -> I
         time.sleep(_STUCK_SECONDS)
         left = [each for each in threading.enumerate() if each.is_alive()]
         workers = any(each.name.startswith(("AnyIO", "asyncio_")) for each in left)
-        # A server that has failed does not wait for the program's own threads either.
-        return status if workers or (status and not all(each.daemon for each in left)) else None
+        # If nothing has caught the failure, the program's own threads are not waited for either.
+        crashed = status and hasattr(sys, "last_value") and not all(each.daemon for each in left)
+        return status if workers or crashed else None
 
     try:
         yield
@@ -108,7 +114,7 @@ def leaving_what_is_stuck(closing: asyncio.AbstractEventLoop | None = None) -> I
         failure, status = ("", code) if isinstance(code, int) else (f"{code}\n", 1)
         raise
     finally:
-        exit_after(stuck, 0)
+        exit_after(partial(stuck, asyncio.all_tasks(loop) if status and not own else set()), 0)
 
 
 @contextlib.contextmanager

@@ -101,8 +101,7 @@ class Runtime:
     async def _join_others(self, url: str, connections: contextlib.AsyncExitStack) -> None:
         """Puts the Redis forms of the bus and the stores in place of those in memory."""
         publisher, hub = self._runtimes.publisher, self.hub
-        from mcpwire._backends.redis import Database, RedisSessions
-        from mcpwire._backends.redis_bus import RedisBus
+        from mcpwire._backends.redis import Database, RedisBus, RedisSessions
 
         def updated(message: Object) -> None:
             topics, own = message["topics"], message["from"] == publisher.origin

@@ -16,18 +16,16 @@ class Caller:
     """Plain values and no token, so that work which outlives its request can store it."""
 
     subject: str | None = None
-    # None for a caller who has shown no token.
     client_id: str | None = None
     scopes: Sequence[str] = ()
+    signed_in: bool = False
     # Holds every scope. Only a transport says so, of a caller who could do it all anyway.
     trusted: bool = False
 
     @property
     def identity(self) -> str:
         """Names the owner of a session or of request state, and is stored with them."""
-        if self.subject is None and self.client_id is None:
-            return ""
-        return framing.encode([self.subject, self.client_id]).decode()
+        return framing.encode([self.subject, self.client_id]).decode() if self.signed_in else ""
 
 
 class Source:
@@ -42,7 +40,8 @@ class Source:
     mirrored = False
 
     def identify(self, token: AccessToken) -> None:
-        self.token, self.caller = token, Caller(token.subject, token.client_id, token.scopes)
+        self.token = token
+        self.caller = Caller(token.subject, token.client_id, token.scopes, signed_in=True)
 
 
 class Trusted(Source):

@@ -181,10 +181,8 @@ class Context(Generic[State]):
 
 def context_of(request: Request) -> Context[Any]:
     """Made only when users' code takes one. A request's middleware and handler share it."""
-    ctx: Context[Any] | None = request.context
-    if ctx is None:
-        request.channel.expose(request)
-        ctx = request.context = Context(request)
+    ctx: Context[Any] = request.context or Context(request)
+    request.context = ctx
     return ctx
 
 

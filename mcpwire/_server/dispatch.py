@@ -91,6 +91,7 @@ class Dispatcher:
         return channel.run(handler, request)
 
     async def _through_middleware(self, request: Request) -> Object:
+        request.channel.expose(request)
         result = await self._chain(context_of(request))
         if not isinstance(result, dict):
             kind = type(result).__name__
@@ -103,7 +104,7 @@ class Dispatcher:
         if isinstance(request.channel, RoundChannel):
             request.channel.task = asyncio.current_task()
         result = await self._route(request)
-        # These are made of the server's own dicts, so a change for one caller would reach them all.
+        # These and custom lists share the server's dicts, so one caller's change would reach all.
         if ctx.method.endswith("/list") or request.row.introduces:
             result = framing.decode(framing.encode(result), max_depth=1024)
         return result

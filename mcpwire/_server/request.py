@@ -135,4 +135,4 @@ class Channel(ABC):
             raise
 
     def expose(self, request: Request) -> None:  # noqa: B027
-        """Called before users' code is shown the request, which it may then change."""
+        """Called before users' code is given the request's own params, which it may change."""

@@ -79,7 +79,7 @@ class Resources:
         except BadArguments as error:
             raise bad_params(f"Invalid values for {resource.key}: {error}") from None
         result = resource_result(uri, await resource.run(**arguments), resource.mime_type)
-        if resource.cache is not None and request.revision.stateless:
+        if resource.cache is not None:
             result |= {"ttlMs": resource.cache.ttl_ms, "cacheScope": resource.cache.scope}
         return result
 
@@ -92,7 +92,8 @@ class Resources:
         template = _template_for(uri, signature)
         if signature.context_name is not None:
             raise TypeError("it serves many clients, so it has no Context")
-        self._watchers[uri] = (template, signature, function)
+        # A new callable, so that a running watcher is replaced even by the same function.
+        self._watchers[uri] = (template, signature, lambda **values: function(**values))
         return template
 
     def remove_watcher(self, uri: str) -> Template:

@@ -28,14 +28,15 @@ RENAMED = [
 
 @pytest.mark.parametrize("name", RENAMED)
 async def test_serve_works_and_drains_when_uvicorn_renames(tmp_path, name):
-    ignored = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(Path(uvicorn.__file__).parent, tmp_path / "uvicorn", ignore=ignored)
+    shutil.copytree(Path(uvicorn.__file__).parent, tmp_path / "uvicorn")
     renamed = 0
     for path in list(tmp_path.rglob("*.py")):
         source, count = re.subn(rf"\b{name}\b", f"new_{name}", path.read_text())
+        if count:
+            path.write_text(source)
+        if path.stem == name:
+            path.rename(path.with_stem(f"new_{name}"))
         renamed += count
-        path.unlink()
-        path.with_stem(f"new_{name}" if path.stem == name else path.stem).write_text(source)
     assert renamed
     # Python looks for a package in the working directory first.
     with launched(sys.executable, "-c", SERVE, cwd=tmp_path) as server:

@@ -61,6 +61,17 @@ async def test_a_uri_moves_between_its_own_watcher_and_a_template_and_others_go_
         assert log[2:] == ["any a ended", "own fixed began", "own fixed ended", "any a began"]
 
 
+async def test_a_watcher_that_is_removed_and_added_at_once_starts_anew():
+    server, log = Server("feed"), []
+    changes = server.watch("item://a")(watcher("own", log))
+    async with Client(server) as client, client.subscribe("item://a"):
+        await until(lambda: log)
+        server.remove_watcher("item://a")
+        server.watch("item://a")(changes)
+        await until(lambda: len(log) == 3)
+        assert log == ["own fixed began", "own fixed ended", "own fixed began"]
+
+
 def test_removing_a_watcher_that_is_not_there_names_it():
     with pytest.raises(KeyError, match="item://a"):
         Server("feed").remove_watcher("item://a")

@@ -31,7 +31,7 @@ def shop(*middleware):
     server = Server("shop", middleware=middleware)
 
     @server.tool
-    @server.resource("item://total")
+    @server.resource("item://total", cache=types.CacheHint(5000, "public"))
     async def total() -> int:
         return 3
 
