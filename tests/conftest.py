@@ -25,6 +25,8 @@ def pytest_configure(config):
     # Hundreds of processes are launched, and each would compile mcpwire anew.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.dont_write_bytecode = False
+    # Each would also search every installed package for a pydantic plugin, and find none.
+    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"
     os.environ.setdefault("NODE_COMPILE_CACHE", str(config.rootpath / ".node_cache"))
 
 
