@@ -1,4 +1,4 @@
-"""`mcpwire call`."""
+"""`mcpwire call`, which puts a server's questions to the person at the terminal."""
 
 import asyncio
 import difflib
@@ -11,15 +11,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from mcpwire import types
-from mcpwire._cli import targets
-from mcpwire._cli.arguments import (
-    forms_of,
-    properties_of,
-    required_of,
-    split_pairs,
-    typed,
-    value_of,
-)
+from mcpwire._cli import arguments, targets
+from mcpwire._cli.arguments import forms_of, properties_of, required_of, split_pairs, value_of
 from mcpwire._cli.output import as_sent, fail, one_line, pretty, say, say_json, text_of
 from mcpwire._cli.talking import client_options, talk
 from mcpwire._client.client import Client
@@ -54,9 +47,9 @@ def call(tool: str, pairs: tuple[str, ...], as_json: bool, **connection: Any) ->
         schemas = {each.name: each.input_schema for each in (await client.list_tools()).tools}
         if tool not in schemas:
             raise _no_such_tool(tool, list(schemas))
-        arguments = typed(texts, schemas[tool])
+        given = arguments.typed(texts, schemas[tool])
         try:
-            result = await client.call_tool(tool, arguments, progress_callback=meter.show)
+            result = await client.call_tool(tool, given, progress_callback=meter.show)
         except MCPError as error:
             if error.code == MISSING_CAPABILITY and "elicitation" in str(error.data):
                 raise fail(f"{tool} asks a question; call it from a terminal to answer") from None

@@ -19,6 +19,8 @@ from mcpwire.errors import MCPError
 
 # The fields of a session's record.
 CLIENT, LEVEL, TOPIC = "client", "level", "topic:"
+# Quick handlers get a turn this often, so that a pipelined burst stays under the in-flight limit.
+_BURST = 64
 
 
 class Session(Peer):
@@ -115,11 +117,9 @@ class Session(Peer):
             self.ended.set()
 
 
-# Quick handlers get a turn this often, so that a pipelined burst stays under the in-flight limit.
-_BURST = 64
-
-
 class Connection:
+    """Runs a session over anything that carries whole messages both ways."""
+
     def __init__(self, runtime: Runtime, source: Source, *, patient: bool = False) -> None:
         """A `patient` connection is never dropped for reading slowly."""
         self.session = Session(runtime)

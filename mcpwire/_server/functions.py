@@ -22,6 +22,7 @@ from mcpwire.errors import MCPError
 
 # With any of these, a schema may take more than its "properties" name.
 _OPEN_KEYWORDS = {"$ref", "allOf", "anyOf", "oneOf", "if", "patternProperties"}
+_SCALARS = ("string", "integer", "number", "boolean")
 
 
 class BadArguments(Exception):
@@ -221,9 +222,6 @@ def _docstring(function: Any) -> str | None:
         if layer.__doc__ and layer.__doc__ != functools.partial.__doc__:
             return inspect.cleandoc(layer.__doc__)
     return None
-
-
-_SCALARS = ("string", "integer", "number", "boolean")
 
 
 def is_plain(schema: Object) -> bool:

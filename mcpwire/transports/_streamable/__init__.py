@@ -19,22 +19,13 @@ from mcpwire._session.outbox import Outbox, Pump
 from mcpwire._session.peer import CANCELLED
 from mcpwire.errors import MCPError
 from mcpwire.transports import _http
-from mcpwire.transports._http import (
-    Accepts,
-    Answer,
-    Bodies,
-    HeaderList,
-    HttpRequest,
-    Response,
-    Stream,
-    bearer,
-)
+from mcpwire.transports._http import Answer, HeaderList, HttpRequest, Response, Stream, bearer
 from mcpwire.transports._streamable.replay import Replay, StreamLog, priming_event
 from mcpwire.transports._streamable.sessions import Directory, HttpSession
 from mcpwire.transports._streamable.streams import Streams
 
 # Stands for a message that has gone, whole, to another process.
-_GONE = object()
+_FORWARDED = object()
 
 
 @types.coroutine
@@ -191,7 +182,7 @@ class _OneRequest(Session):
 
 
 class Streamable:
-    def __init__(self, runtime: Runtime, bodies: Bodies) -> None:
+    def __init__(self, runtime: Runtime, bodies: _http.Bodies) -> None:
         self._runtime = runtime
         self._bodies = bodies
         self._directory = Directory(runtime)
@@ -225,10 +216,9 @@ class Streamable:
             exchange = self._open_session(request, accepted)
         elif b"mcp-session-id" in headers:
             found = await self._directory.find(request)
-            if (
-                self._runtime.bus.shared
-                and (message := await self._forward(found, message)) is _GONE
-            ):
+            if self._runtime.bus.shared:
+                message = await self._forward(found, message)
+            if message is _FORWARDED:
                 return Response(202)
             exchange = Exchange(found, request, accepted)
         else:
@@ -249,7 +239,7 @@ class Streamable:
         name = f"{self._runtime.bus.node}.{next(self._stream_numbers)}"
         return await exchange.in_time(session.replay, name)
 
-    def _open_session(self, request: HttpRequest, accepted: Accepts) -> Exchange:
+    def _open_session(self, request: HttpRequest, accepted: _http.Accepts) -> Exchange:
         session = self._directory.new(request)
         exchange = Exchange(session, request, accepted)
         exchange.headers = [(b"mcp-session-id", session.id.encode())]
@@ -279,7 +269,7 @@ class Streamable:
                     await bus.broadcast(Op.CANCEL, {"session": session.id, "id": request_id})
             rest.append(item)
         if message != [] and not rest:
-            return _GONE
+            return _FORWARDED
         return rest if type(message) is list else message
 
     def _cancelled_elsewhere(self, message: Object) -> None:
