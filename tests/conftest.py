@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 
 import pytest
@@ -22,6 +23,8 @@ def pytest_configure(config):
     # The developer's own settings must not reach the servers under test.
     for name in [name for name in os.environ if name.startswith("MCPWIRE_")]:
         del os.environ[name]
+    # A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Hundreds of processes are launched, and each would compile mcpwire anew.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.dont_write_bytecode = False
