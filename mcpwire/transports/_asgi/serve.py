@@ -60,14 +60,16 @@ def run(
         **tuning.options(),
     )
     proxied = ProxyHeadersMiddleware(route, config.forwarded_allow_ips)
-    server = _Uvicorn(config)
-    process.run(server.serve([listener]))
-    if not server.started:
-        # uvicorn has logged why. Its later releases exit with this status themselves.
-        sys.exit(3)
+    process.run(_Uvicorn(config).serve([listener]))
 
 
 class _Uvicorn(uvicorn.Server):
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().serve(sockets)
+        if not self.started:
+            # uvicorn has logged why. Its later releases exit with this status themselves.
+            sys.exit(3)
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # Unlike uvicorn's own, this does not raise the signal again: a clean stop exits with 0.
         self.force_exit = self.should_exit and sig == signal.SIGINT
