@@ -1,5 +1,6 @@
 """MCP servers and clients on stdio, SSE, WebSocket and Streamable HTTP."""
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -37,7 +38,15 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'mcpwire' has no attribute {name!r}")
-        return getattr(import_module(_HOMES[name]), name)
+        # What an import makes is kept, so collecting in the middle of it only slows the start.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            globals()[name] = getattr(import_module(_HOMES[name]), name)
+        finally:
+            if collecting:
+                gc.enable()
+        return globals()[name]
 
 
 def __dir__() -> list[str]:

@@ -5,6 +5,7 @@ that this release does not know are kept.
 """
 
 import base64
+import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, TypeAlias, TypeVar
 
@@ -95,7 +96,7 @@ _TEXT_AS_BLOCK = BeforeValidator(
 
 class _Model(BaseModel):
     model_config = ConfigDict(
-        alias_generator=lambda name: "_meta" if name == "meta" else to_camel(name),
+        alias_generator=functools.cache(lambda name: "_meta" if name == "meta" else to_camel(name)),
         validate_by_name=True,
         serialize_by_alias=True,
         extra="allow",

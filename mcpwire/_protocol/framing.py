@@ -24,9 +24,10 @@ _ORJSON_DEPTH = 1024
 # The scalar members at either end of a message, where clients put `id` and `method`.
 _EDGE_BYTES = 512
 _MEMBER = rb'\s*"\w+"\s*:\s*(?:"(?:[^"\\]|\\.)*"|-?\d+)\s*'
-_HEAD = re.compile(rb"\s*\{((?:%b,)*)" % _MEMBER)
-_TAIL = re.compile(rb"((?:,%b)*)\}\s*\Z" % _MEMBER)
-_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+# Only a broken message needs these, so they are not compiled at start-up.
+_HEAD = rb"\s*\{((?:%b,)*)" % _MEMBER
+_TAIL = rb"((?:,%b)*)\}\s*\Z" % _MEMBER
+_SURROGATE = rb"\\u[dD][89a-fA-F]"
 
 
 class EncodeError(ValueError):
@@ -137,9 +138,9 @@ def id_of(message: Any, key: str = "id") -> RequestId | None:
 def refused_id(data: bytes, cause: MCPError) -> RequestId | None:
     """The id of a request that was refused unread, so that its sender does not wait for ever."""
     # What is not JSON has no id. Half of a surrogate pair is JSON, though it is not text.
-    if cause.code == PARSE_ERROR and not _SURROGATE.search(data):
+    if cause.code == PARSE_ERROR and not re.search(_SURROGATE, data):
         return None
-    head, tail = _HEAD.match(data[:_EDGE_BYTES]), _TAIL.search(data[-_EDGE_BYTES:])
+    head, tail = re.match(_HEAD, data[:_EDGE_BYTES]), re.search(_TAIL, data[-_EDGE_BYTES:])
     try:
         members = decode(b'{%b"":0%b}' % (head[1], tail[1])) if head and tail else {}
     except MCPError:

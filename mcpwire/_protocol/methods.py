@@ -8,8 +8,10 @@ from mcpwire._protocol.framing import Object
 from mcpwire._protocol.revisions import Revision
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False, frozen=True, slots=True)
 class Method:
+    """One row of the table."""
+
     # Its eras: whether it exists in a session, and whether it exists without one.
     in_session: bool = True
     stateless: bool = True

@@ -16,8 +16,10 @@ _LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "
 SEVERITY = {level: rank for rank, level in enumerate(_LEVELS)}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, frozen=True, slots=True)
 class Revision:
+    """What sets one revision apart from the others."""
+
     version: str
     stateless: bool = False
     batches: bool = False

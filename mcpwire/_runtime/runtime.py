@@ -191,7 +191,7 @@ class Runtime:
             await asyncio.wait(tasks, timeout=_UNWIND_SECONDS)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Runtimes:
     """Starts and finds a server's runtime on each event loop, and holds what outlives one."""
 

@@ -1,9 +1,8 @@
 """Who sent a message, and how it came."""
 
 from collections.abc import Collection, MutableMapping, Sequence
-from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 from mcpwire._protocol import framing
 from mcpwire._protocol.codes import FORBIDDEN, Refusal
@@ -11,8 +10,7 @@ from mcpwire._protocol.headers import Headers
 from mcpwire.auth import AccessToken
 
 
-@dataclass(frozen=True, slots=True)
-class Caller:
+class Caller(NamedTuple):
     """Plain values and no token, so that work which outlives its request can store it."""
 
     subject: str | None = None

@@ -26,8 +26,10 @@ Middleware: TypeAlias = Callable[[Context[Any], CallNext], Awaitable[Object]]
 _MAX_CLIENT_BYTES = 256 * 1024
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Definition:
+    """It has no event loop, so any number of runtimes can share it."""
+
     handlers: Handlers
     info: Object
     settings: Settings

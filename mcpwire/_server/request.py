@@ -21,8 +21,10 @@ from mcpwire.errors import MCPError, ResourceNotFoundError, ToolError
 Handler: TypeAlias = Callable[["Request"], Awaitable[Object]]
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Request:
+    """What every handler takes. `Context` is its public face."""
+
     runtime: Runtime
     method: str
     row: Method

@@ -18,7 +18,7 @@ CANCELLED = "notifications/cancelled"
 Reply = Callable[[bytes | None, MCPError | None], None]
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Call:
     """A request from the other end or, with no id, a notification."""
 
@@ -30,7 +30,7 @@ class Call:
     source: Any
     done: bool = False
     on_finish: Callable[[], None] | None = None
-    task: "asyncio.Task[None]" = field(init=False, repr=False)
+    task: "asyncio.Task[None]" = field(init=False)
 
 
 class Peer:

@@ -10,8 +10,7 @@ import stat
 import sys
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from mcpwire._runtime import process
 
@@ -20,12 +19,11 @@ _CHUNK_BYTES = 256 * 1024
 _ORPHAN_SECONDS = 2.5
 
 
-@dataclass(frozen=True)
-class Wire:
+class Wire(NamedTuple):
     source: int
     sink: int
 
-    @functools.cached_property
+    @property
     def is_batch(self) -> bool:
         """Whether requests come from a file or replies go to one, so that no host waits."""
         return any(stat.S_ISREG(os.fstat(fd).st_mode) for fd in (self.source, self.sink))
