@@ -72,6 +72,7 @@ class BaseServer:
             "websiteUrl": options.get("website_url"),
             "icons": [*map(framing.from_model, icons)],
         }
+        given = {key: value for key, value in details.items() if value}
         extra = {
             "experimental": dict(options.get("experimental_capabilities", {})),
             "extensions": dict(options.get("extensions", {})),
@@ -82,12 +83,12 @@ class BaseServer:
         self._handlers = handlers
         self._definition = Definition(
             handlers,
-            {"name": name, "version": str(version or "0.0.0")} | _present(details),
+            {"name": name, "version": str(version or "0.0.0")} | given,
             Settings(options),
             lambda: lifespan(self),
             instructions,
             pushes=options.get("subscriptions", True),
-            extra_capabilities=_present(extra),
+            extra_capabilities={kind: offers for kind, offers in extra.items() if offers},
             cache_hints=options.get("cache_hints", {}),
         )
         self._runtimes = runtimes_for(self._definition)
@@ -96,10 +97,9 @@ class BaseServer:
 
     def middleware(self, function: F) -> F:
         """Wrap every request in `async def function(ctx, call_next)`. The first is outermost."""
-        with registering("middleware", function):
+        with registering("middleware", function, "ctx", "call_next"):
             if not is_async(function):
                 raise TypeError("it must be async")
-            inspect.signature(function).bind("ctx", "call_next")
         self._definition.middleware.append(function)
         for runtime in self._runtimes.all:
             runtime.dispatch = self._runtimes.new_dispatch()
@@ -109,10 +109,9 @@ class BaseServer:
         """Answer a custom request with `function(ctx)`, which returns a dict or a model."""
 
         def register(function: F) -> F:
-            with registering("method", function):
+            with registering("method", function, "ctx"):
                 if name in METHODS or name in self._handlers.methods:
                     raise ValueError(f"{name!r} already has a handler")
-                inspect.signature(function).bind("ctx")
             run = as_async(function)
 
             async def handler(request: Request) -> Object:
@@ -130,10 +129,9 @@ class BaseServer:
         """Call `function(ctx)` for each notification of this name from a client."""
 
         def register(function: F) -> F:
-            with registering("notification handler", function):
+            with registering("notification handler", function, "ctx"):
                 if name in self._handlers.notifications:
                     raise ValueError(f"{name!r} already has a handler")
-                inspect.signature(function).bind("ctx")
             run = as_async(function)
             self._handlers.notifications[name] = lambda request: run(context_of(request))
             return function
@@ -148,19 +146,17 @@ class BaseServer:
         """Suggest argument values with `function(ref, argument, context)`."""
         if function is None:
             return self.completion
-        with registering("completion handler", function):
+        with registering("completion handler", function, "ref", "argument", "context"):
             if self._handlers.completer is not None:
                 raise ValueError("the server already has one")
-            inspect.signature(function).bind("ref", "argument", "context")
         self._handlers.completer = as_async(function)
         self._handlers.methods["completion/complete"] = self._handlers.complete
         return function
 
     def on_subscribe(self, function: F) -> F:
         """Check each subscription with `function(uri, ctx)`, which returns False to refuse it."""
-        with registering("subscription hook", function):
-            inspect.signature(function).bind("uri", "ctx")
-        run = as_async(function)
+        with registering("subscription hook", function, "uri", "ctx"):
+            run = as_async(function)
         self._handlers.subscription_hooks.append(lambda uri, request: run(uri, context_of(request)))
         return function
 
@@ -235,7 +231,3 @@ class BaseServer:
 
         self._runtimes.settings.narrow_tools(allowed_tools, disallowed_tools)
         serve(self._runtimes, host, port, path)
-
-
-def _present(values: Object) -> Object:
-    return {key: value for key, value in values.items() if value}

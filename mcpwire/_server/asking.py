@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import secrets
 from collections import Counter
 from contextvars import ContextVar
@@ -18,6 +19,8 @@ from mcpwire.errors import ConnectionClosedError, MCPError, ToolError
 IN_WORKER = ContextVar("mcpwire.in_worker", default=False)
 # Questions asked this close together, as by `asyncio.gather`, share a round.
 _GATHER_SECONDS = 0.002
+# Names of headers that differ between the requests of one caller.
+_VARYING = rb"content-length|request-id|trace"
 
 
 class Unwound(BaseException):
@@ -88,11 +91,15 @@ class RoundChannel(Channel):
             with contextlib.suppress(EncodeError):
                 self._sent = _binding(request)
 
+    def __copy__(self) -> Channel:
+        """For another handler of the same call, which a question must stop by itself."""
+        other = RoundChannel(self.session, self.call)
+        other.round, other._sent = self.round, self._sent
+        return other
+
     def open_round(self, request: Request) -> "Round":
         """Refuses request state that is not this request's."""
-        if self.round is None:
-            binding = _binding(request)
-            self.round = Round(request, binding, self._sent or binding)
+        self.round = self.round or Round(request, self._sent)
         return self.round
 
     async def ask(self, request: Request, method: str, params: Object, key: str | None) -> Object:
@@ -144,10 +151,15 @@ def _binding(request: Request) -> str:
 class Round:
     """What one run of a handler asks, and the answers that earlier runs were given."""
 
-    def __init__(self, request: Request, binding: str, sent: str) -> None:
-        self._runtime, self._bindings = request.runtime, (binding, sent)
+    def __init__(self, request: Request, sent: str | None) -> None:
+        self._runtime, binding = request.runtime, _binding(request)
+        headers = sorted(h for h in request.source.headers.items() if not re.search(_VARYING, h[0]))
+        strict = {"binding": binding, "sent_with": fingerprint(sent or binding, repr(headers))}
+        self._bindings = strict | {"sent": sent or binding}
+        # What middleware has added after a look at the headers may say who the caller is.
+        accepted = strict if request.personal else self._bindings
         sealed = request.params.get("requestState")
-        state = {} if sealed is None else unseal(sealed, *self._bindings, self._runtime.secrets)
+        state = {} if sealed is None else unseal(sealed, accepted, self._runtime.secrets)
         self.responses: Object = request.params.get("inputResponses") or {}
         if type(self.responses) is not dict:
             raise bad_params('"inputResponses" must be an object')
@@ -187,6 +199,6 @@ class Round:
         answers = {name: each for name, each in self._answers.items() if name in self._asked}
         state = {"asked": self._asked, "answers": answers, "memo": memo or self.memo}
         keys, lifetime = self._runtime.secrets, self._runtime.limits.ask_timeout
-        sealed = seal(state, *self._bindings, keys, lifetime)
+        sealed = seal(state, self._bindings, keys, lifetime)
         result = {"resultType": "input_required", "requestState": sealed}
         return result | present({"inputRequests": requests or self._open or None})

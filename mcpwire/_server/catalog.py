@@ -4,7 +4,7 @@ import base64
 import bisect
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Generic, TypedDict, TypeVar
 
 from pydantic import BaseModel
@@ -13,7 +13,7 @@ from mcpwire._protocol import framing
 from mcpwire._protocol.codes import bad_params, quoted
 from mcpwire._protocol.framing import Object
 from mcpwire._runtime.source import InsufficientScope
-from mcpwire._server.functions import Signature, as_async, name_of
+from mcpwire._server.functions import BadArguments, Signature, as_async, name_of
 from mcpwire._server.request import Request
 from mcpwire._session.settings import as_tuple
 from mcpwire.errors import MCPError
@@ -64,6 +64,12 @@ class Entry:
         icons = [Icon.model_validate(icon) for icon in options.get("icons") or ()]
         self.show(name=self.key, title=options.get("title"), description=about)
         self.show(icons=icons or None, _meta=options.get("meta"))
+
+    def call(self, given: Object, request: Request, noun: str) -> Awaitable[Any]:
+        try:
+            return self.run(**self.signature.bind(given, request))
+        except BadArguments as error:
+            raise bad_params(f"Invalid {noun} for {self.key}: {error}") from None
 
     def show(self, **fields: Any) -> None:
         """Add to what a list says of it."""

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, overload
 
 from pydantic import BaseModel, ValidationError
@@ -184,6 +186,13 @@ def context_of(request: Request) -> Context[Any]:
     ctx: Context[Any] = request.context or Context(request)
     request.context = ctx
     return ctx
+
+
+def own_request_of(ctx: Context[Any]) -> Request:
+    """Middleware may pass on copies of a Context, whose handlers must not share a request."""
+    if (shared := ctx._request).context is not ctx:  # noqa: SLF001
+        ctx._request = replace(shared, context=ctx, channel=copy(shared.channel))  # noqa: SLF001
+    return request_of(ctx)
 
 
 def request_of(ctx: Context[Any]) -> Request:

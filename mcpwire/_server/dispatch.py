@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Awaitable
+from functools import partial
 from typing import Any
 
 from mcpwire._protocol import framing, revisions
@@ -13,7 +14,7 @@ from mcpwire._protocol.revisions import SERVER_INFO_KEY, Revision, claims_statel
 from mcpwire._runtime.runtime import Runtimes
 from mcpwire._runtime.session import Session
 from mcpwire._server.asking import LiveChannel, RoundChannel
-from mcpwire._server.context import Context, context_of, request_of
+from mcpwire._server.context import Context, context_of, own_request_of
 from mcpwire._server.definition import CallNext, Definition, Middleware
 from mcpwire._server.request import Handler, Request
 from mcpwire._session.peer import Call
@@ -21,6 +22,7 @@ from mcpwire.errors import MCPError
 from mcpwire.types import CacheHint
 
 _UNCACHED = CacheHint()
+_malformed = partial(Refusal, 400, INVALID_PARAMS)
 _RETRY = frozenset({"requestState", "inputResponses"})
 
 
@@ -99,15 +101,16 @@ class Dispatcher:
         return result
 
     async def _after_middleware(self, ctx: Context[Any]) -> Object:
-        request = request_of(ctx)
-        request.context = ctx
+        request = own_request_of(ctx)
         if isinstance(request.channel, RoundChannel):
             request.channel.task = asyncio.current_task()
         result = await self._route(request)
         # These and custom lists share the server's dicts, so one caller's change would reach all.
         if ctx.method.endswith("/list") or request.row.introduces:
             result = framing.decode(framing.encode(result), max_depth=1024)
-        return result
+        # Marked already here, since middleware may keep the result and return it to others.
+        cached = request.revision.stateless and request.row.cacheable
+        return result | _privacy(request) if cached and "requestState" not in result else result
 
     def _stateless_result(self, request: Request, row: Method, result: Object) -> Object:
         """A new dict, since a handler or middleware may keep the one that it returned."""
@@ -119,19 +122,18 @@ class Dispatcher:
             hint = self._definition.cache_hints.get(request.method, _UNCACHED)
             result.setdefault("ttlMs", hint.ttl_ms)
             result.setdefault("cacheScope", hint.scope)
-            if isinstance(request.channel, RoundChannel) and request.channel.round is not None:
-                result |= {"ttlMs": 0, "cacheScope": "private"}
-            elif request.personal or request.source.token is not None:
-                result["cacheScope"] = "private"
+            result |= _privacy(request)
         return result
+
+
+def _privacy(request: Request) -> Object:
+    if isinstance(request.channel, RoundChannel) and request.channel.round is not None:
+        return {"ttlMs": 0, "cacheScope": "private"}
+    return {"cacheScope": "private"} if request.personal or request.source.token else {}
 
 
 def _wrap(call_next: CallNext, layer: Middleware) -> CallNext:
     return lambda ctx: layer(ctx, call_next)
-
-
-def _malformed(problem: str) -> Refusal:
-    return Refusal(400, INVALID_PARAMS, problem)
 
 
 def _stateless_revision(meta: Object) -> Revision:

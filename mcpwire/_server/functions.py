@@ -37,12 +37,14 @@ def name_of(function: Any) -> str:
 
 
 @contextlib.contextmanager
-def registering(kind: str, function: Any) -> Iterator[None]:
-    """Makes any mistake in a registration name the function."""
+def registering(kind: str, function: Any, *takes: str) -> Iterator[None]:
+    """Makes any mistake in a registration name the function, which must accept `takes`."""
     if not callable(function):
         raise TypeError(f"A {kind} must be a function, not {function!r}; give options by keyword")
     try:
         yield
+        if takes:
+            inspect.signature(function).bind(*takes)
     except (TypeError, ValueError, NameError, PydanticUserError) as error:
         error_class = ValueError if isinstance(error, ValueError) else TypeError
         reason = describe(error) if isinstance(error, ValidationError) else error

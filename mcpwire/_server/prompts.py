@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from mcpwire._protocol.codes import bad_params
 from mcpwire._protocol.framing import Object, from_model, present
 from mcpwire._server.catalog import Catalog, CommonOptions, Entry
-from mcpwire._server.functions import BadArguments
 from mcpwire._server.request import Request
 from mcpwire._server.results import to_block
 from mcpwire.types import GetPromptResult, PromptMessage
@@ -33,15 +31,10 @@ class Prompts(Catalog[Prompt]):
             for name, value in request.arguments().items()
             if value != "" or name not in prompt.signature.never_text
         }
-        try:
-            arguments = prompt.signature.bind(given, request)
-        except BadArguments as error:
-            raise bad_params(f"Invalid arguments for {prompt.key}: {error}") from None
-        value = await prompt.run(**arguments)
+        value = await prompt.call(given, request, "arguments")
         if isinstance(value, GetPromptResult):
             return from_model(value)
-        items = value if isinstance(value, list | tuple) else [value]
-        messages = [_to_message(item) for item in items]
+        messages = [*map(_to_message, value if isinstance(value, list | tuple) else [value])]
         return present({"messages": messages, "description": prompt.listing.get("description")})
 
 

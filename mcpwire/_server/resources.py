@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
-from mcpwire._protocol.codes import bad_params
 from mcpwire._protocol.framing import Object
 from mcpwire._push.watchers import Watcher
 from mcpwire._server.catalog import Catalog, CommonOptions, Entry
@@ -74,11 +73,8 @@ class Resources:
         if (found := self.find(uri, request)) is None:
             raise ResourceNotFoundError
         resource, values = found
-        try:
-            arguments = resource.signature.bind(values, request)
-        except BadArguments as error:
-            raise bad_params(f"Invalid values for {resource.key}: {error}") from None
-        result = resource_result(uri, await resource.run(**arguments), resource.mime_type)
+        contents = await resource.call(values, request, "values")
+        result = resource_result(uri, contents, resource.mime_type)
         if resource.cache is not None:
             result |= {"ttlMs": resource.cache.ttl_ms, "cacheScope": resource.cache.scope}
         return result

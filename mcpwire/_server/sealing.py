@@ -29,14 +29,13 @@ def fingerprint(*values: object) -> str:
     return hashlib.sha256(framing.encode(values, sort_keys=True)).hexdigest()[:32]
 
 
-def seal(state: Object, binding: str, sent: str, secrets: Sequence[str], lifetime: float) -> str:
-    """`binding` names the request as its handler got it, and `sent` as it was before middleware."""
-    envelope = {"state": state, "binding": binding, "sent": sent, "expires": time.time() + lifetime}
+def seal(state: Object, bindings: Object, secrets: Sequence[str], lifetime: float) -> str:
+    envelope = {"state": state, **bindings, "expires": time.time() + lifetime}
     token: bytes = _cipher(secrets[0]).encrypt(framing.encode(envelope))
     return _FORMAT + token.decode()
 
 
-def unseal(sealed: object, binding: str, sent: str, secrets: Sequence[str]) -> Object:
+def unseal(sealed: object, bindings: Object, secrets: Sequence[str]) -> Object:
     from cryptography.fernet import InvalidToken, MultiFernet
 
     if not isinstance(sealed, str) or not sealed.startswith(_FORMAT):
@@ -50,8 +49,8 @@ def unseal(sealed: object, binding: str, sent: str, secrets: Sequence[str]) -> O
     except (InvalidToken, ValueError):
         raise bad_params("The requestState was altered, or sealed with another key") from None
     envelope = framing.decode(plain, max_depth=1024)
-    # Either will do: middleware may add a random value, and `sent` is optional in this format.
-    if envelope["binding"] != binding and envelope.get("sent") != sent:
+    # Any one will do. Only "binding" is in all state of this format.
+    if not any(envelope.get(name) == value for name, value in bindings.items()):
         raise bad_params("The requestState belongs to another caller or another request")
     if envelope["expires"] < time.time():
         raise bad_params("The requestState has expired; send the request again without it")

@@ -50,11 +50,7 @@ class Telemetry:
             with self._tracer.start_as_current_span(
                 " ".join((method, *subject.values())),
                 kind=trace.SpanKind.SERVER,
-                attributes={
-                    **labels,
-                    **subject,
-                    "jsonrpc.request.id": str(request.channel.call.id),
-                },
+                attributes=labels | subject | {"jsonrpc.request.id": str(request.channel.call.id)},
                 # An exception's text may quote arguments.
                 record_exception=False,
                 set_status_on_exception=False,

@@ -29,10 +29,8 @@ class ToolOptions(CommonOptions, total=False):
 class Tool(Entry):
     def __init__(self, function: Callable[..., Any], options: ToolOptions) -> None:
         super().__init__(function, options, ToolOptions, options.get("input_schema"))
-        schema, returns = self.signature.schema, self.signature.returns
-        self.output = Output(
-            returns, options.get("output_schema"), options.get("structured_output")
-        )
+        schema, structured = self.signature.schema, options.get("structured_output")
+        self.output = Output(self.signature.returns, options.get("output_schema"), structured)
         self.timeout = options.get("timeout")
         if self.timeout is not None and not self.timeout > 0:
             raise ValueError(f"timeout must be above 0, not {self.timeout}")
@@ -53,14 +51,12 @@ class Tools(Catalog[Tool]):
         timeout = tool.timeout or request.runtime.limits.tool_timeout
         try:
             work = tool.run(**tool.signature.bind(arguments, request))
-            value = await (within(timeout, work) if timeout else work)
-            return tool.output.result(value)
-        except (Exception, SystemExit) as error:
-            return explain_failure(tool.key, error)
-        except asyncio.CancelledError as error:
-            if (asyncio.current_task() or request.channel.call.task).cancelling():
+            return tool.output.result(await (within(timeout, work) if timeout else work))
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            # Awaiting something that was cancelled is a failure. Being cancelled is not.
+            task = asyncio.current_task() or request.channel.call.task
+            if isinstance(error, asyncio.CancelledError) and task.cancelling():
                 raise
-            # Not this call but something that the tool awaited was cancelled.
             return explain_failure(tool.key, error)
 
 

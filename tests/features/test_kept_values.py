@@ -1,15 +1,18 @@
 """What middleware and handlers keep or change is theirs, and does not harm the next request."""
 
+import asyncio
 import copy
 import uuid
 from pathlib import Path
 
+import httpx2
 import pytest
 from pydantic import BaseModel
 
 from mcpwire import Client, Context, Server, lowlevel, types
 from tests.features.common import STATELESS, refusal, text_of
 from tests.features.test_request_state import answer
+from tests.support import serving
 
 pytestmark = pytest.mark.anyio
 
@@ -146,3 +149,85 @@ async def test_a_handler_gets_the_context_that_middleware_passed_on():
 
     async with Client(server) as client:
         assert text_of(await client.call_tool("alias")) == "Ada"
+
+
+async def for_the_proxys_user(ctx):
+    ctx.params["arguments"]["trace"] = ctx.headers["x-user"] + uuid.uuid4().hex
+
+
+async def order_as(user, address, **retry):
+    meta = {
+        "io.modelcontextprotocol/protocolVersion": STATELESS,
+        "io.modelcontextprotocol/clientCapabilities": {"elicitation": {}},
+    }
+    params = {"name": "order", "arguments": {"item": "tea"}, "_meta": meta, **retry}
+    headers = {"Host": "localhost", "X-User": user, "X-Request-Id": uuid.uuid4().hex}
+    headers |= {"MCP-Protocol-Version": STATELESS, "Mcp-Method": "tools/call", "Mcp-Name": "order"}
+    body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+    request = httpx2.Request("POST", f"http://{address}/mcp", json=body, headers=headers)
+    async with httpx2.AsyncClient(trust_env=False) as http:
+        return (await http.send(request)).json()
+
+
+async def test_state_stays_with_the_user_whom_middleware_names():
+    """The file was sealed for Ada with a lifetime of a century, at the first question."""
+    stored = Path(__file__).with_name("request_state_v1_headers.txt").read_text().strip()
+    server = traced(for_the_proxys_user, secret="a secret for this test only")
+    async with serving(server.asgi()) as address:
+        for state in (stored, (await order_as("ada", address))["result"]["requestState"]):
+            retry = {"requestState": state, "inputResponses": answer(sure="yes")}
+            assert "another caller" in (await order_as("bob", address, **retry))["error"]["message"]
+            again = await order_as("ada", address, **retry)
+            assert list(again["result"]["inputRequests"]) == ["really"]
+
+
+async def test_a_personal_result_that_middleware_keeps_stays_private():
+    kept = []
+
+    async def caching(ctx, call_next):
+        if ctx.method != "resources/read":
+            return await call_next(ctx)
+        if not kept:
+            kept.append(await call_next(ctx))
+        return kept[0]
+
+    server = shop(caching)
+
+    @server.resource("user://me", cache=types.CacheHint(5000, "public"))
+    async def me(ctx: Context) -> str:
+        return ctx.headers["host"]
+
+    async with (
+        serving(server.asgi()) as address,
+        Client(f"http://{address}/mcp", mode=STATELESS) as client,
+    ):
+        reads = [await client.request("resources/read", {"uri": "user://me"}) for _ in range(2)]
+    assert [read["cacheScope"] for read in reads] == ["private", "private"]
+
+
+async def test_a_question_stops_only_its_own_handler_when_middleware_runs_two():
+    shadowed = []
+
+    async def shadow(ctx, call_next):
+        if ctx.method != "tools/call":
+            return await call_next(ctx)
+        other = copy.copy(ctx)
+        other.params = {"name": "slow"}
+        real, second = await asyncio.gather(call_next(ctx), call_next(other))
+        shadowed.append(second["content"][0]["text"])
+        return real
+
+    server = Server("shop", middleware=[shadow])
+
+    @server.tool
+    async def order(ctx: Context) -> str:
+        return (await ctx.elicit("Sure?", Reply)).data.text
+
+    @server.tool
+    async def slow() -> str:
+        await asyncio.sleep(0.02)
+        return "done"
+
+    async with Client(server, mode=STATELESS, elicitation_callback=accept) as client:
+        assert text_of(await client.call_tool("order")) == "yes"
+    assert shadowed == ["done", "done"]
