@@ -1,7 +1,5 @@
 """MCP servers and clients on stdio, SSE, WebSocket and Streamable HTTP."""
 
-import gc
-import threading
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -39,15 +37,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'mcpwire' has no attribute {name!r}")
-        # Collecting in an import only slows the start. Another thread would notice the pause.
-        if paused := gc.isenabled() and threading.active_count() == 1:
-            gc.disable()
-        try:
-            globals()[name] = getattr(import_module(_HOMES[name]), name)
-        finally:
-            if paused:
-                gc.enable()
-        return globals()[name]
+        return getattr(import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:
