@@ -72,7 +72,6 @@ class BaseServer:
             "websiteUrl": options.get("website_url"),
             "icons": [*map(framing.from_model, icons)],
         }
-        given = {key: value for key, value in details.items() if value}
         extra = {
             "experimental": dict(options.get("experimental_capabilities", {})),
             "extensions": dict(options.get("extensions", {})),
@@ -83,12 +82,12 @@ class BaseServer:
         self._handlers = handlers
         self._definition = Definition(
             handlers,
-            {"name": name, "version": str(version or "0.0.0")} | given,
+            {"name": name, "version": str(version or "0.0.0")} | _present(details),
             Settings(options),
             lambda: lifespan(self),
             instructions,
             pushes=options.get("subscriptions", True),
-            extra_capabilities={kind: offers for kind, offers in extra.items() if offers},
+            extra_capabilities=_present(extra),
             cache_hints=options.get("cache_hints", {}),
         )
         self._runtimes = runtimes_for(self._definition)
@@ -231,3 +230,7 @@ class BaseServer:
 
         self._runtimes.settings.narrow_tools(allowed_tools, disallowed_tools)
         serve(self._runtimes, host, port, path)
+
+
+def _present(values: Object) -> Object:
+    return {key: value for key, value in values.items() if value}

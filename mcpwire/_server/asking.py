@@ -153,9 +153,11 @@ class Round:
 
     def __init__(self, request: Request, sent: str | None) -> None:
         self._runtime, binding = request.runtime, _binding(request)
+        sent = sent or binding
         headers = sorted(h for h in request.source.headers.items() if not re.search(_VARYING, h[0]))
-        strict = {"binding": binding, "sent_with": fingerprint(sent or binding, repr(headers))}
-        self._bindings = strict | {"sent": sent or binding}
+        # Stored names: as the handler got it, as sent with these headers, and as sent.
+        strict = {"binding": binding, "sent_with": fingerprint(sent, repr(headers))}
+        self._bindings = strict | {"sent": sent}
         # What middleware has added after a look at the headers may say who the caller is.
         accepted = strict if request.personal else self._bindings
         sealed = request.params.get("requestState")

@@ -34,7 +34,8 @@ class Prompts(Catalog[Prompt]):
         value = await prompt.call(given, request, "arguments")
         if isinstance(value, GetPromptResult):
             return from_model(value)
-        messages = [*map(_to_message, value if isinstance(value, list | tuple) else [value])]
+        items = value if isinstance(value, list | tuple) else [value]
+        messages = [_to_message(item) for item in items]
         return present({"messages": messages, "description": prompt.listing.get("description")})
 
 

@@ -51,12 +51,14 @@ class Tools(Catalog[Tool]):
         timeout = tool.timeout or request.runtime.limits.tool_timeout
         try:
             work = tool.run(**tool.signature.bind(arguments, request))
-            return tool.output.result(await (within(timeout, work) if timeout else work))
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            # Awaiting something that was cancelled is a failure. Being cancelled is not.
-            task = asyncio.current_task() or request.channel.call.task
-            if isinstance(error, asyncio.CancelledError) and task.cancelling():
+            value = await (within(timeout, work) if timeout else work)
+            return tool.output.result(value)
+        except (Exception, SystemExit) as error:
+            return explain_failure(tool.key, error)
+        except asyncio.CancelledError as error:
+            if (asyncio.current_task() or request.channel.call.task).cancelling():
                 raise
+            # Not this call but something that the tool awaited was cancelled.
             return explain_failure(tool.key, error)
 
 

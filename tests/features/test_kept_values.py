@@ -181,6 +181,18 @@ async def test_state_stays_with_the_user_whom_middleware_names():
             assert list(again["result"]["inputRequests"]) == ["really"]
 
 
+async def test_other_headers_do_not_matter_while_middleware_makes_the_same_arguments():
+    async def one_account(ctx):
+        ctx.params["arguments"]["trace"] = ctx.headers["x-user"].lower()
+
+    async with serving(traced(one_account).asgi()) as address:
+        state = (await order_as("ada", address))["result"]["requestState"]
+        retry = {"requestState": state, "inputResponses": answer(sure="yes")}
+        again = await order_as("ADA", address, **retry)
+        assert list(again["result"]["inputRequests"]) == ["really"]
+        assert "another caller" in (await order_as("bob", address, **retry))["error"]["message"]
+
+
 async def test_a_personal_result_that_middleware_keeps_stays_private():
     kept = []
 

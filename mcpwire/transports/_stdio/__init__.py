@@ -30,10 +30,10 @@ async def serve(runtimes: Runtimes, wire: Wire) -> None:
             await write(b"\n".join([*batch, b""]))
 
         lines = _lines(wire, limits.max_message_bytes)
-        if wire.is_batch:
+        if batch_run := wire.is_batch:
             lines = _paced(lines, connection.session)
         with process.draining_at_sigterm(runtime):
-            await connection.run(lines, write_lines, None if wire.is_batch else limits.stdin_grace)
+            await connection.run(lines, write_lines, None if batch_run else limits.stdin_grace)
     if runtime.failure is not None:
         # Its traceback is in the log. The host must not take this for a clean end.
         raise RuntimeError(f"The lifespan of {runtime.name} failed")
