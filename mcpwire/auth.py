@@ -26,8 +26,8 @@ def _split(holder: object, name: str) -> None:
 class AccessToken:
     """A checked token. Tokens with one `subject` and `client_id` stand for the same caller."""
 
-    token: str = field(repr=False)
-    client_id: str
+    token: str = field(default="", repr=False)
+    client_id: str = ""
     subject: str | None = None
     scopes: Sequence[str] = ()
     expires_at: float | None = None

@@ -1,8 +1,15 @@
 """The exceptions that users raise and catch."""
 
+import math
 from typing import Any
 
-__all__ = ["ConnectionClosedError", "MCPError", "ResourceNotFoundError", "ToolError"]
+__all__ = [
+    "ConnectionClosedError",
+    "MCPError",
+    "RateLimitError",
+    "ResourceNotFoundError",
+    "ToolError",
+]
 
 
 class MCPError(Exception):
@@ -16,6 +23,16 @@ class MCPError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+class RateLimitError(MCPError):
+    """Refuses a request for `retry_after` seconds. On Streamable HTTP it is a 429."""
+
+    def __init__(self, retry_after: float, message: str = "Too many requests") -> None:
+        self.retry_after = max(1, math.ceil(retry_after))
+        advice = f"{message.rstrip('.')}. Try again in {self.retry_after} s"
+        super().__init__(-31001, advice, {"retryAfter": self.retry_after})
+        self.args = (retry_after, message)
 
 
 class ToolError(Exception):

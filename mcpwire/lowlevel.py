@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 from pydantic import AnyUrl, BaseModel, ValidationError
 
 from mcpwire import types
-from mcpwire._front.base import BaseServer, F, ServerOptions
+from mcpwire._front import porting
+from mcpwire._front.base import BaseServer, ServerOptions
+from mcpwire._front.registry import F, Part
 from mcpwire._protocol.codes import bad_params, quoted
 from mcpwire._protocol.framing import Object, from_model, present
 from mcpwire._protocol.headers import check_mirrors, find_mirrors
@@ -23,9 +25,12 @@ from mcpwire._runtime import process
 from mcpwire._server.asking import LiveChannel
 from mcpwire._server.context import Context, context_of, request_of
 from mcpwire._server.functions import BadArguments, as_async, registering
+from mcpwire._server.handlers import Handlers, without_hidden_tools
+from mcpwire._server.hooks import Hook
+from mcpwire._server.needs import TheContext, needs_of
+from mcpwire._server.placement import OPEN
 from mcpwire._server.request import Handler, Request
 from mcpwire._server.results import Output, resource_result, to_block, tool_failure
-from mcpwire._server.router import Handlers, without_hidden_tools
 from mcpwire._server.schemas import compile_schema
 from mcpwire._server.templates import checked_uri
 from mcpwire._server.tools import explain_failure, within
@@ -194,7 +199,21 @@ class _Table(Handlers):
     on_unsubscribe: _Run | None = None
 
     async def complete(self, request: Request) -> Object:
-        return await _in_context(super().complete, request)
+        return await self.in_context(super().complete, request)
+
+    async def in_context(self, handler: Handler, request: Request) -> Object:
+        request.channel.expose(request)
+        token = _current.set(context_of(request))
+        try:
+            return await handler(request)
+        except ValueError as error:
+            # In this style a plain ValueError is how a handler refuses a name or an argument.
+            if type(error) is not ValueError:
+                raise
+            explained = await self.failures.explain(error, request)
+            raise (bad_params(str(error)) if explained is error else explained) from error
+        finally:
+            _current.reset(token)
 
     def find_watcher(self, uri: str) -> Watcher | None:
         hook = self.on_unsubscribe
@@ -215,6 +234,7 @@ class Server(BaseServer):
     if not TYPE_CHECKING:
         __class_getitem__ = classmethod(GenericAlias)
 
+    @porting.checked(porting.check_server)
     def __init__(
         self,
         name: str,
@@ -233,21 +253,38 @@ class Server(BaseServer):
         """Raises LookupError outside a handler."""
         return RequestContext(_current.get(), self)
 
-    def _decorator(self, method: str, handle: _Handle, *lists: str) -> Callable[[F], F]:
+    def _decorator(
+        self, method: str, handle: _Handle, takes: Sequence[str], *lists: str
+    ) -> Callable[[F], F]:
         """A server that has some of a feature declares it, and must then answer its `lists`."""
         for each in lists:
             self._table.methods.setdefault(each, _empty_list)
 
         def register(function: F) -> F:
             with registering(f"{method} handler", function):
-                takes_nothing = method in LISTS and not inspect.signature(function).parameters
-            call = as_async(function)
-            run = (lambda _: call()) if takes_nothing else call
-            handler = functools.partial(_in_context, functools.partial(handle, run))
+                run = self._runner(method, function, takes)
+            handler = functools.partial(
+                self._table.in_context, lambda request: handle(run(request), request)
+            )
             self._table.methods[method] = functools.partial(without_hidden_tools, handler)
             return function
 
         return register
+
+    def _runner(
+        self, method: str, function: Any, takes: Sequence[str]
+    ) -> Callable[[Request], _Run]:
+        needs = [n for n, need in needs_of(function).items() if not isinstance(need, TheContext)]
+        guards = () if method in LISTS or method == "logging/setLevel" else self._own.guards
+        # A list's handler may take the request, or nothing.
+        if method in LISTS and not inspect.signature(function).parameters.keys() - needs:
+            takes = ()
+        if not (needs or guards):
+            call = as_async(function)
+            return lambda _: call if takes else lambda _: call()
+        hook = Hook(function, *takes).placed(None, guards)
+        self._add(Part("handler", method, hook), replacing=True)
+        return lambda request: lambda *values: hook(request, *values[: len(takes)])
 
     def _lister(self, method: str, asking: type[BaseModel], *others: str) -> Callable[[F], F]:
         async def handle(run: _Run, request: Request) -> Object:
@@ -265,7 +302,7 @@ class Server(BaseServer):
                 resource["uri"] = str(AnyUrl(resource["uri"]))
             return result
 
-        return self._decorator(method, handle, *others)
+        return self._decorator(method, handle, ["request"], *others)
 
     def list_tools(self) -> Callable[[F], F]:
         return self._lister("tools/list", types.ListToolsRequest)
@@ -300,19 +337,20 @@ class Server(BaseServer):
                 work, timeout = run(name, arguments), request.runtime.limits.tool_timeout
                 value = _as_result(await (within(timeout, work) if timeout else work))
                 return (tool.output if tool else Output(Any, None, None)).result(value)
-            except Exception as error:
+            except Exception as raised:
+                error = await self._table.failures.explain(raised, request)
                 if type(error) in (ValueError, McpError):
                     return tool_failure(str(error))
                 return explain_failure(name, error)
 
-        return self._decorator("tools/call", handle, "tools/list")
+        return self._decorator("tools/call", handle, ["name", "arguments"], "tools/list")
 
     def get_prompt(self) -> Callable[[F], F]:
         async def handle(run: _Run, request: Request) -> Object:
             arguments = None if request.params.get("arguments") is None else request.arguments()
             return from_model(GetPromptResult.model_validate(await run(_name(request), arguments)))
 
-        return self._decorator("prompts/get", handle, "prompts/list")
+        return self._decorator("prompts/get", handle, ["name", "arguments"], "prompts/list")
 
     def read_resource(self) -> Callable[[F], F]:
         async def handle(run: _Run, request: Request) -> Object:
@@ -322,18 +360,19 @@ class Server(BaseServer):
                 return resource_result(uri, found, None)
             return {"contents": [_as_contents(uri, each) for each in found]}
 
-        return self._decorator("resources/read", handle, _RESOURCES, _TEMPLATES)
+        return self._decorator("resources/read", handle, ["uri"], _RESOURCES, _TEMPLATES)
 
     def subscribe_resource(self) -> Callable[[F], F]:
         """The handler hears of each subscription, in either era. The server keeps track itself."""
 
         def register(function: F) -> F:
-            run = as_async(function)
+            with registering("subscription handler", function):
+                run = self._runner("resources/subscribe", function, ["uri"])
 
-            async def hook(uri: str, request: Request) -> None:
-                await _in_context(lambda _: run(_url(uri)), request)
+            async def hook(request: Request, uri: str) -> None:
+                await self._table.in_context(lambda _: run(request)(_url(uri)), request)
 
-            self._table.subscription_hooks.append(hook)
+            self._table.subscription_hooks.append((hook, OPEN))
             return function
 
         return register
@@ -355,7 +394,7 @@ class Server(BaseServer):
             await run(request.params["level"])
             return result
 
-        return self._decorator("logging/setLevel", handle)
+        return self._decorator("logging/setLevel", handle, ["level"])
 
     def get_capabilities(
         self,
@@ -392,20 +431,6 @@ class Server(BaseServer):
                 definition.extra_capabilities["experimental"] = experimental
         with process.leaving_what_is_stuck(asyncio.get_running_loop(), own=False):
             await _stdio.serve(self._runtimes, read_stream)
-
-
-async def _in_context(handler: Handler, request: Request) -> Object:
-    request.channel.expose(request)
-    token = _current.set(context_of(request))
-    try:
-        return await handler(request)
-    except ValueError as error:
-        # In this style a plain ValueError is how a handler refuses a name or an argument.
-        if type(error) is ValueError:
-            raise bad_params(str(error)) from error
-        raise
-    finally:
-        _current.reset(token)
 
 
 async def _empty_list(request: Request) -> Object:

@@ -53,3 +53,10 @@ def test_the_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_tests_in_the_manual_pass(tmp_path):
+    (tmp_path / "test_page.py").write_text(code_of(ROOT / "docs/testing.md"))
+    command = [sys.executable, "-m", "pytest", "-k", "not trio"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    assert "4 passed" in done.stdout, done.stdout

@@ -24,8 +24,8 @@ from mcpwire._push.watchers import Watcher
 from mcpwire._server.asking import RoundChannel
 from mcpwire._server.definition import Definition
 from mcpwire._server.dispatch import runtimes_for
+from mcpwire._server.handlers import Handlers, without_hidden_tools
 from mcpwire._server.request import Handler, Request
-from mcpwire._server.router import Handlers, without_hidden_tools
 from mcpwire._session.settings import Settings
 from mcpwire.errors import ConnectionClosedError, MCPError, ResourceNotFoundError
 
@@ -43,7 +43,9 @@ class Bridge(Handlers):
     def __init__(self, endpoint: Endpoint, mode: str, max_connections: int | None) -> None:
         super().__init__()
         info = {"name": "bridge", "version": "0.0.0"}
-        self._definition = Definition(self, info, Settings({}), self._connected)
+        # With no sessions, each request of a session-era client would open its own upstream.
+        settings = Settings({"stateless_http": False})
+        self._definition = Definition(self, info, settings, self._connected)
         self.runtimes = runtimes_for(self._definition)
         self._new_pool = functools.partial(Pool, endpoint, mode, max_connections, self._changed)
         # Calls that wait for a stateless client to come back with an answer, by ticket.
@@ -99,7 +101,7 @@ class Bridge(Handlers):
         self._mirrors.pop(topic.removeprefix("notifications/").removesuffix("_changed"), None)
         self.runtimes.publish_here(topic)
 
-    async def admit(self, uri: str, request: Request) -> None:
+    async def admit(self, uri: str, request: Request) -> bool:
         # From then on the watcher holds it, unless the request is refused after all.
         request.channel.call.task.add_done_callback(lambda _: self._pool.unfollow(uri))
         try:
@@ -107,6 +109,7 @@ class Bridge(Handlers):
         except ConnectionClosedError as error:
             logger.warning("%s", error)
             raise codes.unavailable("The server behind the bridge cannot be reached") from None
+        return True
 
     async def _hold(self, uri: str) -> AsyncGenerator[None, None]:
         """As a watcher, this lasts exactly as long as the URI has subscribers."""

@@ -3,10 +3,11 @@
 import errno
 import importlib.util
 import os
+import secrets
 import signal
 import socket
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import click
 
@@ -27,6 +28,8 @@ class Hosting:
     allowed_origins: Names
     redis: str | None = None
     workers: int = 1
+    # Made in the parent, so that workers with no Redis open each other's request state.
+    secret: str = field(default_factory=secrets.token_urlsafe, repr=False)
 
     def apply(self, settings: Settings) -> None:
         """A flag beats what the code and the environment say."""
@@ -38,6 +41,8 @@ class Hosting:
         settings.redis = self.redis or settings.redis
         if settings.redis:
             _check_redis(settings.redis)
+        elif self.workers > 1 and settings.stateless_http:
+            settings.secrets = settings.secrets or (self.secret,)
         elif self.workers > 1:
             raise click.ClickException(
                 f"--workers {self.workers} needs Redis, since without it each worker would have "

@@ -75,6 +75,8 @@ class Source:
         servers = {k: v for k, v in vars(module).items() if issubclass(type(v), BaseServer)}
         names = ", ".join(servers)
         if self.name is None:
+            # Of servers that include each other, the outermost is meant.
+            servers = {k: v for k, v in servers.items() if not v._parents} or servers  # noqa: SLF001
             if len(set(servers.values())) == 1:
                 only: BaseServer = servers.popitem()[1]
                 return only

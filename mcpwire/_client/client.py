@@ -21,20 +21,23 @@ from mcpwire._protocol.adapt import ELICIT, LIST_ROOTS, SAMPLE
 from mcpwire._protocol.framing import Object, from_model, present
 from mcpwire._protocol.topics import changing_lists, is_uri
 from mcpwire._session.settings import MIB
+from mcpwire.auth import AccessToken
 from mcpwire.errors import ConnectionClosedError, MCPError
 
 if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
     from mcpwire._client.events import Inbox
     from mcpwire._client.webhook import WebhookHandle
     from mcpwire._front.base import BaseServer
 
 
 class Client:
-    """A connection to a URL, to a command that it launches, or to a Server in memory."""
+    """A connection to a URL, to a command that it launches, or to a Server or an app in memory."""
 
     def __init__(
         self,
-        server: "str | Sequence[str | os.PathLike[str]] | BaseServer",
+        server: "str | Sequence[str | os.PathLike[str]] | BaseServer | ASGIApp",
         *,
         mode: str = "auto",
         transport: Literal["http", "sse"] | None = None,
@@ -52,6 +55,8 @@ class Client:
         capabilities: Object | None = None,
         input_required_max_rounds: int = 16,
         max_message_bytes: int = 64 * MIB,
+        access_token: AccessToken | None = None,
+        path: str = "/mcp",
     ) -> None:
         if mode not in MODES:
             raise ValueError(f"mode must be one of {', '.join(MODES)}, not {mode!r}")
@@ -64,8 +69,17 @@ class Client:
         self._timeout = read_timeout_seconds
         self._max_rounds = input_required_max_rounds
         address: Any = getattr(server, "_runtimes", server)
+        headers = _with_bearer(headers or {}, access_token, in_memory=address is not server)
+        self._app, self._held = None, contextlib.AsyncExitStack()
+        if callable(address):
+            from mcpwire._client.asgi import HostedApp
+
+            self._app = HostedApp(address)
+            address = self._app.url(path, transport)
         limits = client_limits(max_message_bytes)
-        endpoint = Endpoint(address, transport, headers or {}, env or {}, cwd, limits)
+        endpoint = Endpoint(
+            address, transport, headers, env or {}, cwd, limits, access_token, self._app
+        )
         info = from_model(client_info) if client_info else None
         self._new_remote = functools.partial(Remote, endpoint, mode, info)
         self._log_level = log_level or ("debug" if logging_callback else None)
@@ -87,6 +101,8 @@ class Client:
         remote.session_log_level = remote.request_log_level = self._log_level
         remote.listens = self._listens
         try:
+            if self._app is not None:
+                await self._held.enter_async_context(self._app.running())
             link = await remote.link()
             if self._callbacks.on_message is not None and link.revision.stateless:
                 await self._follow_lists()
@@ -107,6 +123,7 @@ class Client:
         # A child process must be reaped even when the block was cancelled.
         with anyio.CancelScope(shield=True):
             await self._remote.aclose()
+            await self._held.aclose()
         self._callbacks.relay.stop()
 
     @property
@@ -292,6 +309,27 @@ class Client:
         finally:
             with anyio.CancelScope(shield=True):
                 await webhook.aclose()
+
+
+def _with_bearer(
+    headers: Mapping[str, str], token: AccessToken | None, *, in_memory: bool
+) -> Mapping[str, str]:
+    if token is None:
+        return headers
+    if not isinstance(token, AccessToken):
+        advice = 'for the text of one, write headers={"Authorization": "Bearer ..."}'
+        raise TypeError(f"access_token takes a mcpwire.auth.AccessToken; {advice}")
+    if not (token.token or in_memory):
+        raise ValueError(
+            "Only a Server takes a caller on trust. Anything else checks what is sent, so give "
+            "headers=, or an AccessToken that has its token="
+        )
+    has_own = any(name.lower() == "authorization" for name in headers)
+    return (
+        headers
+        if has_own or not token.token
+        else {**headers, "Authorization": f"Bearer {token.token}"}
+    )
 
 
 def _subscription(

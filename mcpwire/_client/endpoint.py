@@ -9,9 +9,11 @@ from urllib.parse import urlsplit
 from mcpwire._protocol import framing
 from mcpwire._session.peer import read_error
 from mcpwire._session.settings import MIB, Limits
+from mcpwire.auth import AccessToken
 from mcpwire.errors import ConnectionClosedError, MCPError
 
 if TYPE_CHECKING:
+    from mcpwire._client.asgi import HostedApp
     from mcpwire._runtime.runtime import Runtimes
 
 
@@ -24,6 +26,10 @@ class Endpoint:
     env: Mapping[str, str] = field(default_factory=dict)
     cwd: str | os.PathLike[str] | None = None
     limits: Limits = field(default_factory=lambda: client_limits(64 * MIB))
+    # Who calls a server in this process.
+    access_token: AccessToken | None = None
+    # What answers for the URL, in place of the network.
+    app: "HostedApp | None" = None
 
 
 def client_limits(max_message_bytes: int) -> Limits:

@@ -32,6 +32,7 @@ def http_client(url: str, endpoint: Endpoint) -> httpx2.AsyncClient:
         follow_redirects=True,
         event_hooks={"request": [stay_home]},
         trust_env=not is_local(url),
+        transport=endpoint.app.transport() if endpoint.app else None,
     )
 
 

@@ -3,18 +3,43 @@
 import asyncio
 from collections.abc import AsyncIterator
 
+from mcpwire._client.endpoint import Endpoint, refusal
 from mcpwire._client.link import Link
-from mcpwire._runtime.runtime import Runtimes
+from mcpwire._runtime.runtime import Runtime, Runtimes
 from mcpwire._runtime.session import Connection
-from mcpwire._runtime.source import Trusted
+from mcpwire._runtime.source import Source, Trusted
+from mcpwire._server.connection import blank_scope
 from mcpwire._session.outbox import Pump
-from mcpwire._session.settings import Limits
+from mcpwire.transports._http import bearer
 
 
 class MemoryLink(Link):
-    def __init__(self, runtimes: Runtimes, limits: Limits) -> None:
-        super().__init__(runtimes.name, limits)
+    def __init__(self, runtimes: Runtimes, endpoint: Endpoint) -> None:
+        super().__init__(runtimes.name, endpoint.limits)
         self._runtimes = runtimes
+        self._endpoint = endpoint
+
+    async def _source(self, runtime: Runtime) -> Source:
+        """Whoever says who they are gets no more than that caller would over the network."""
+        token, headers = self._endpoint.access_token, self._endpoint.headers
+        if token is None and not headers:
+            return Trusted()
+        from mcpwire.transports._asgi.app import AsgiRequest
+
+        raw = {name.lower().encode(): value.encode() for name, value in headers.items()}
+        settings = runtime.settings
+        request = AsgiRequest({**blank_scope(raw), "app": settings.mounted_in}, _no_body, "")
+        # Like a WebSocket's opening, it stands for all of the connection's calls.
+        request.method = None
+        if token is not None:
+            request.vouched = True
+            request.identify(bearer.accepted(token, request, settings))
+            return request
+        if settings.verifier is not None:
+            request.identify(await bearer.authenticate(request, settings.verifier, settings))
+        if settings.guard is not None and (answer := await settings.guard(runtime, request)):
+            raise refusal(self.where, answer.status, answer.body)
+        return request
 
     async def live(self) -> None:
         sent: asyncio.Queue[list[bytes] | None] = asyncio.Queue()
@@ -31,8 +56,14 @@ class MemoryLink(Link):
             await Pump(self.outbox, None).run(sent.put)
             sent.put_nowait(None)
 
-        async with self._runtimes.running() as runtime, asyncio.TaskGroup() as tasks:
-            self.opened()
-            tasks.create_task(send_all())
-            await Connection(runtime, Trusted(), patient=True).run(incoming(), deliver)
-            self.close(self.reason)
+        async with self._runtimes.running() as runtime:
+            source = await self._source(runtime)
+            async with asyncio.TaskGroup() as tasks:
+                self.opened()
+                tasks.create_task(send_all())
+                await Connection(runtime, source, patient=True).run(incoming(), deliver)
+                self.close(self.reason)
+
+
+async def _no_body() -> dict[str, str]:
+    return {"type": "http.disconnect"}

@@ -213,7 +213,7 @@ def dials(endpoint: Endpoint) -> list[Dial]:
     if hasattr(target, "running"):
         from mcpwire._client.memory import MemoryLink
 
-        return [functools.partial(MemoryLink, target, endpoint.limits)]
+        return [functools.partial(MemoryLink, target, endpoint)]
     if isinstance(target, Sequence) and target and not isinstance(target, str | bytes):
         from mcpwire._client.stdio import StdioLink
 
@@ -221,7 +221,8 @@ def dials(endpoint: Endpoint) -> list[Dial]:
     url = urlsplit(target if isinstance(target, str) else "")
     if url.scheme not in ("http", "https", "ws", "wss") or not url.hostname:
         raise ValueError(
-            f"Client takes an http(s) or ws(s) URL, a command as a list or a Server, not {target!r}"
+            f"Client takes an http(s) or ws(s) URL, a command as a list, a Server or an ASGI app, "
+            f"not {target!r}"
         )
     if url.scheme in ("ws", "wss"):
         from mcpwire._client.websocket import WebSocketLink

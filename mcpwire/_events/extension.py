@@ -29,7 +29,9 @@ from mcpwire._runtime.runtime import Runtime, Runtimes
 from mcpwire._runtime.source import InsufficientScope
 from mcpwire._server.catalog import Catalog
 from mcpwire._server.definition import Definition
-from mcpwire._server.functions import is_async, name_of
+from mcpwire._server.functions import is_async
+from mcpwire._server.hints import name_of
+from mcpwire._server.needs import refuse_needs
 from mcpwire._server.request import Handler, Request
 
 if TYPE_CHECKING:
@@ -76,11 +78,11 @@ class Events:
             handlers.methods[method] = partial(_checked, handler)
         handlers.extension_capabilities = events.capabilities({"listChanged": pushes})
         handlers.extension_lists.append("events")
+        handlers.catalogs["events"] = self._catalog
         self._runtimes.stream_methods.add("events/stream")
 
-    def add(self, name: str, model: type[BaseModel], options: Object, known: Any) -> None:
-        kind = EventKind(name, model, options, known)
-        old = self._catalog.entries.get(name) if options.get("replace") else None
+    def add(self, kind: EventKind) -> None:
+        model, old = kind.model, self._catalog.entries.get(kind.key) if kind.replaces else None
         if (other := self._by_model.get(model)) not in (None, old):
             raise ValueError(f"it is the model of {other and other.key!r} already; use a subclass")
         if "events" not in self._definition.handlers.extension_lists:
@@ -117,11 +119,6 @@ class Events:
         self._on_each(lambda running: running.withdraw(kind, events.unknown_event(name)))
 
     def add_source(self, function: Job) -> None:
-        if not is_async(function):
-            raise TypeError("it must be an async function, which calls emit")
-        inspect.signature(function).bind()
-        if name_of(function) in self._sources:
-            raise ValueError("a source of that name is already registered")
         self._sources[name_of(function)] = function
         self._on_each(self._start_jobs)
 
@@ -193,26 +190,27 @@ class Events:
         ]
         return page | {"events": listed}
 
-    def _named(self, request: Request) -> EventKind:
+    async def _named(self, request: Request) -> EventKind:
         if type(name := request.params.get("name")) is not str:
             raise bad_params("The request must name an event type with a string")
-        if (kind := self._catalog.entries.get(name)) is None:
+        if (kind := await self._catalog.find(name, request)) is None:
             raise events.unknown_event(name)
         if kind.mirrors and request.source.mirrored:
             check_mirrors(request.source.headers, kind.mirrors, request.arguments())
         return kind
 
     async def _admit(self, request: Request, mode: str) -> Selection:
-        kind = self._named(request)
-        if not self._catalog.visible(kind, request):
-            refusal = InsufficientScope(kind.scopes)
+        kind = await self._named(request)
+        if not await self._catalog.usable(kind, request):
+            refusal = InsufficientScope(kind.placement.scopes)
             refusal.code = events.FORBIDDEN
             raise refusal
         if mode not in self._modes(kind, request):
             raise events.unsupported_mode(kind.key, mode)
         selection = await kind.admit(request)
         # It may have been removed or replaced while a hook ran.
-        return selection if self._named(request) is kind else await self._admit(request, mode)
+        is_same = await self._named(request) is kind
+        return selection if is_same else await self._admit(request, mode)
 
     async def _poll(self, request: Request) -> Object:
         selection = await self._admit(request, "poll")
@@ -229,12 +227,22 @@ class Events:
     async def _subscribe(self, request: Request) -> Object:
         require_principal(request.caller.signed_in)
         webhooks, admit = self._running(request.runtime).webhooks, self._admit
-        return await webhooks.subscribe(request, self._named(request), partial(admit, request))
+        return await webhooks.subscribe(
+            request, await self._named(request), partial(admit, request)
+        )
 
     async def _unsubscribe(self, request: Request) -> Object:
         require_principal(request.caller.signed_in)
-        await self._running(request.runtime).webhooks.unsubscribe(request, self._named(request))
+        kind = await self._named(request)
+        await self._running(request.runtime).webhooks.unsubscribe(request, kind)
         return {}
+
+
+def check_source(function: Job) -> None:
+    if not is_async(function):
+        raise TypeError("it must be an async function, which calls emit")
+    refuse_needs(function, "it runs apart from any request")
+    inspect.signature(function).bind()
 
 
 def _checked(handler: Handler, request: Request) -> Any:

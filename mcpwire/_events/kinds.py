@@ -4,7 +4,7 @@ import inspect
 import re
 import secrets
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache, cached_property, partial
@@ -18,10 +18,12 @@ from mcpwire._protocol.events import FORBIDDEN, MODES, iso_time
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.headers import find_mirrors
 from mcpwire._server.catalog import Entry
-from mcpwire._server.context import context_of
-from mcpwire._server.functions import BadArguments, as_async, is_async
+from mcpwire._server.functions import BadArguments, is_async
 from mcpwire._server.hints import hints_of, is_subclass
-from mcpwire._server.request import Request, sole_cause
+from mcpwire._server.hooks import Hook
+from mcpwire._server.needs import Need, refuse_needs
+from mcpwire._server.placement import Placement
+from mcpwire._server.request import Request, http_failure, sole_cause
 from mcpwire._server.schemas import describe, schema_of
 from mcpwire._session.settings import as_tuple
 from mcpwire.errors import MCPError, ToolError
@@ -114,21 +116,35 @@ class EventKind(Entry):
             lambda name: TypeAdapter(self._field(name)[0].rebuild_annotation())
         )
         self._filters = as_tuple(options.get("filters", ()))
-        self.match = _hook(options, "match")
+        self.match: Callable[..., Any] | None = options.get("match")
         if self.match is not None and is_async(self.match):
             raise TypeError("match runs for each event and subscriber, so it cannot be async")
         self._confine = _hook(options, "confine", "ctx")
         self._on_subscribe = _hook(options, "on_subscribe", "arguments", "ctx")
-        self.history = _hook(options, "history", "after", "limit")
+        self.history: Callable[..., Any] | None = options.get("history")
+        if _hook(options, "history", "after", "limit") is not None:
+            refuse_needs(options["history"], "history is read for many subscribers")
+        self.replaces = bool(options.get("replace"))
         self.modes = as_tuple(options.get("delivery", MODES))
         if not self.modes or not set(self.modes) <= set(MODES):
             raise ValueError(f"delivery takes one or more of {', '.join(MODES)}")
         super().__init__(self._arguments_as_function(), options, known)
-        if self.signature.context_name is not None:
-            raise TypeError("match outlives the request, so it has no Context; use confine")
+        if self.signature.needs:
+            rule = "so it has no Context and no dependencies; use confine"
+            raise TypeError(f"match outlives the request, {rule}")
         schema = self.signature.schema | {"additionalProperties": False}
         self.key, self.mirrors = name, find_mirrors(schema)
         self.show(name=name, inputSchema=schema, payloadSchema=payload)
+
+    def enter(self, outer: Placement) -> None:
+        super().enter(outer)
+        self._confine = self._confine and self._confine.placed(outer.home)
+        self._on_subscribe = self._on_subscribe and self._on_subscribe.placed(outer.home)
+
+    def needs(self) -> Iterator[Need]:
+        yield from super().needs()
+        for hook in filter(None, (self._confine, self._on_subscribe)):
+            yield from hook.needs.values()
 
     def _arguments_as_function(self) -> Callable[..., None]:
         """A subscriber's arguments are published and checked as a tool's are."""
@@ -212,15 +228,18 @@ class EventKind(Entry):
         """What this caller gets for these arguments. Raises if that is nothing."""
         bound, confined = self._bind(request.arguments()), {}
         try:
+            await self.placement.run_guards(request)
             if self._on_subscribe is not None:
-                verdict = await as_async(self._on_subscribe)(bound, context_of(request))
+                verdict = await self._on_subscribe(request, bound)
                 if verdict is not None and not verdict:
                     raise ToolError(f"The subscription to {self.key} was refused")
             if self._confine is not None:
-                confined = self._confinement(await as_async(self._confine)(context_of(request)))
+                confined = self._confinement(await self._confine(request))
         except Exception as error:
             if isinstance(cause := sole_cause(error), ToolError):
                 raise MCPError(FORBIDDEN, str(cause) or "Forbidden") from error
+            if (http := http_failure(cause)) is not None and http.status in (401, 403, 404):
+                raise MCPError(FORBIDDEN, http.detail) from error
             raise
         return self.select(request.arguments(), confined)
 
@@ -253,11 +272,10 @@ class EventKind(Entry):
         return Selection(self, names, values, arguments, confined, others)
 
 
-def _hook(options: Object, name: str, *takes: str) -> Callable[..., Any] | None:
-    function: Callable[..., Any] | None = options.get(name)
-    if function is not None and takes:
-        try:
-            inspect.signature(function).bind(*takes)
-        except TypeError:
-            raise TypeError(f"{name} must be a function of ({', '.join(takes)})") from None
-    return function
+def _hook(options: Object, name: str, *takes: str) -> Hook | None:
+    if (function := options.get(name)) is None:
+        return None
+    try:
+        return Hook(function, *takes)
+    except TypeError as error:
+        raise TypeError(f"{name} must be a function of ({', '.join(takes)}): {error}") from None

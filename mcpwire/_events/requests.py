@@ -52,7 +52,9 @@ def max_age_in(request: Request) -> float | None:
 
 def require_principal(is_known: bool) -> None:
     if not is_known:
-        raise MCPError(events.FORBIDDEN, "Webhooks need a caller with a bearer token")
+        raise MCPError(
+            events.FORBIDDEN, "Webhooks need a caller who has a bearer token or is signed in"
+        )
 
 
 def tag_of(request: Request) -> Object:

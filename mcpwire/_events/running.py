@@ -44,7 +44,8 @@ class RunningEvents:
 
     @property
     def _has_principals(self) -> bool:
-        return self.runtime.settings.verifier is not None
+        settings = self.runtime.settings
+        return (settings.verifier or settings.guard) is not None or "webhooks" in vars(self)
 
     def redis_log(self, name: str) -> "RedisLog":
         if name not in self._redis_logs:

@@ -145,16 +145,16 @@ async def _recheck(subscriber: Stream, request: Request, admit: Admit) -> None:
 
 
 async def _verify_again(request: Request) -> None:
-    """The token may have been revoked, or may stand for other scopes and claims by now."""
-    token, verifier = request.source.token, request.runtime.settings.verifier
-    if token is None or verifier is None:
-        return
-    # A verifier that is down has revoked nothing.
-    with contextlib.suppress(Exception):
-        token = await verifier.verify_token(bearer_in(request.source.headers))
-    if token is None:
-        raise MCPError(events.FORBIDDEN, "The token is no longer valid")
+    """The caller may have been shut out, or may have other scopes and claims by now."""
     # A WebSocket's requests share their source.
-    request.source = copy.copy(request.source)
-    request.source.identify(token)
-    request.caller = request.source.caller
+    source, verifier = copy.copy(request.source), request.runtime.settings.verifier
+    if (token := source.token) is not None and verifier is not None and not source.vouched:
+        # A verifier that is down has revoked nothing.
+        with contextlib.suppress(Exception):
+            token = await verifier.verify_token(bearer_in(source.headers))
+        if token is None:
+            raise MCPError(events.FORBIDDEN, "The token is no longer valid")
+        source.identify(token)
+    if source.still_welcome is not None and not await source.still_welcome(source):
+        raise MCPError(events.FORBIDDEN, "The app no longer lets this caller in")
+    request.source, request.caller, request.memory = source, source.caller, None

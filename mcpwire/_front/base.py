@@ -2,32 +2,33 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypedDict
 
-from pydantic import BaseModel
-
+from mcpwire._front import layers, porting, ratelimit
+from mcpwire._front.registry import F, Part, Registry, check_exception_class
 from mcpwire._protocol import framing
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.methods import METHODS
-from mcpwire._protocol.topics import LIST_TOPICS, is_uri
-from mcpwire._server.context import context_of
+from mcpwire._runtime.runtime import Runtimes
 from mcpwire._server.definition import Definition, Middleware
 from mcpwire._server.dispatch import runtimes_for
-from mcpwire._server.functions import as_async, is_async, registering
-from mcpwire._server.request import Request
-from mcpwire._server.router import Handlers
-from mcpwire._session.settings import Limits, Settings
+from mcpwire._server.failures import Rule
+from mcpwire._server.functions import registering
+from mcpwire._server.handlers import Handlers
+from mcpwire._server.hooks import Hook
+from mcpwire._server.needs import Need, guards_of
+from mcpwire._server.placement import OPEN, Placement
+from mcpwire._session.settings import Limits, Settings, as_tuple
 from mcpwire.auth import AuthSettings, TokenVerifier
 from mcpwire.types import CacheHint, Icon
 
 if TYPE_CHECKING:
     from starlette.applications import Starlette
     from starlette.types import ASGIApp
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class ServerOptions(TypedDict, total=False):
@@ -48,9 +49,12 @@ class ServerOptions(TypedDict, total=False):
     secret: str | Sequence[str]
     token_verifier: TokenVerifier
     auth: AuthSettings
+    dependencies: Sequence[Any]
+    expose_errors: type[Exception] | Sequence[type[Exception]]
+    stateless_http: bool
 
 
-class BaseServer:
+class BaseServer(Registry):
     def __init__(
         self,
         handlers: Handlers,
@@ -60,11 +64,14 @@ class BaseServer:
         options: ServerOptions,
     ) -> None:
         if unknown := options.keys() - ServerOptions.__optional_keys__:
-            raise TypeError(f"Server has no option {', '.join(sorted(unknown))}")
+            raise porting.no_option("Server", unknown)
         cacheable = [method for method, row in METHODS.items() if row.cacheable]
         if unknown := options.get("cache_hints", {}).keys() - cacheable:
             raise ValueError(f"cache_hints takes {sorted(cacheable)}, not {sorted(unknown)}")
+        guards = guards_of(options.get("dependencies") or ())
+        Registry.__init__(self, Placement(guards=guards) if guards else OPEN)
         self.name = name
+        self._options = options
         icons = [Icon.model_validate(icon) for icon in options.get("icons") or ()]
         details = {
             "title": options.get("title"),
@@ -80,6 +87,8 @@ class BaseServer:
         if inspect.isasyncgenfunction(lifespan):
             lifespan = contextlib.asynccontextmanager(lifespan)
         self._handlers = handlers
+        # How deep in routers each layer of middleware lies.
+        self._depths: list[int] = []
         self._definition = Definition(
             handlers,
             {"name": name, "version": str(version or "0.0.0")} | _present(details),
@@ -93,94 +102,96 @@ class BaseServer:
         self._runtimes = runtimes_for(self._definition)
         for layer in options.get("middleware", ()):
             self.middleware(layer)
+        exposed = options.get("expose_errors") or ()
+        for kind in exposed if isinstance(exposed, list | tuple | set) else [exposed]:
+            check_exception_class(kind, "expose_errors")
+            self._add(Part("exception handler", (kind, "exposed"), None), replacing=True)
 
-    def middleware(self, function: F) -> F:
-        """Wrap every request in `async def function(ctx, call_next)`. The first is outermost."""
-        with registering("middleware", function, "ctx", "call_next"):
-            if not is_async(function):
-                raise TypeError("it must be async")
-        self._definition.middleware.append(function)
+    def _install(self, part: Part) -> None:
+        handlers, hook, placement, name = self._handlers, part.value, part.placement, part.name
+        match part.kind:
+            case "middleware":
+                self._add_layer(hook, placement)
+            case "exception handler":
+                kind = name[0] if isinstance(name, tuple) else name
+                handlers.failures.rules.append(
+                    Rule(kind, hook and hook.placed(placement.home), placement)
+                )
+            case "method":
+                if name in handlers.methods:
+                    raise ValueError(f"{name!r} already has a handler")
+                hook = hook.placed(placement.home, placement.guards)
+                handlers.methods[name] = functools.partial(layers.answer_method, hook, placement)
+                handlers.placements[name] = placement
+            case "notification handler":
+                hook = hook.placed(placement.home, placement.guards)
+                listener = functools.partial(layers.hear_notification, hook, placement)
+                handlers.notifications[name] = listener
+            case "completion handler":
+                handlers.completers.append((hook.placed(placement.home), placement))
+                handlers.methods["completion/complete"] = handlers.complete
+            case "subscription hook":
+                handlers.subscription_hooks.append((hook.placed(placement.home), placement))
+            case "custom route":
+                if placement.path and (placement.guards or placement.scopes or placement.rules):
+                    problem = "is open to all, so its server cannot be included behind a guard"
+                    raise ValueError(f"The custom route {part.value.path} {problem}")
+                self._runtimes.custom_routes.append(part.value)
+
+    def _add_layer(self, hook: Hook, placement: Placement) -> None:
+        """A router's lies inside that of whatever includes it, whichever was registered first."""
+        at = sum(depth <= len(placement.path) for depth in self._depths)
+        self._depths.insert(at, len(placement.path))
+        ratelimit.number(hook.function, len(self._depths))
+        layer = layers.middleware_of(hook, placement, self._handlers.locate)
+        self._definition.middleware.insert(at, layer)
         for runtime in self._runtimes.all:
             runtime.dispatch = self._runtimes.new_dispatch()
-        return function
 
-    def method(self, name: str) -> Callable[[F], F]:
-        """Answer a custom request with `function(ctx)`, which returns a dict or a model."""
+    def _needs_of(self, part: Part) -> Iterator[Need]:
+        yield from part.within(self._own).placement.needs()
+        yield from part.value.needs.values() if isinstance(part.value, Hook) else ()
+
+    @property
+    def _has_own_clients(self) -> bool:
+        """An included server has, only while it also runs by itself."""
+        return not self._parents or bool(self._runtimes.all)
+
+    def _serving(self) -> list[Runtimes]:
+        above = super()._serving() if self._parents else []
+        return [self._runtimes, *above] if self._has_own_clients else above
+
+    @property
+    def dependency_overrides(self) -> dict[Any, Any]:
+        """For tests: each key, wherever it is a dependency, is replaced by its value."""
+        return self._runtimes.settings.dependency_overrides
+
+    @dependency_overrides.setter
+    def dependency_overrides(self, overrides: dict[Any, Any]) -> None:
+        self._runtimes.settings.dependency_overrides = overrides
+
+    def custom_route(
+        self, path: str, methods: Sequence[str] = ("GET",), name: str | None = None
+    ) -> Callable[[F], F]:
+        """Under `serve` and `asgi`, answer plain HTTP with `function(request)`, open to all."""
+        from starlette.routing import Route
 
         def register(function: F) -> F:
-            with registering("method", function, "ctx"):
-                if name in METHODS or name in self._handlers.methods:
-                    raise ValueError(f"{name!r} already has a handler")
-            run = as_async(function)
-
-            async def handler(request: Request) -> Object:
-                result = await run(context_of(request))
-                if isinstance(result, BaseModel):
-                    return result.model_dump(mode="json", by_alias=True)
-                return dict(result or {})
-
-            self._handlers.methods[name] = handler
+            with registering("custom route", function):
+                if not path.startswith("/"):
+                    raise ValueError(f"the path must start with a slash: {path!r}")
+                inspect.signature(function).bind("request")
+                route = Route(path, function, methods=[*as_tuple(methods)], name=name)
+                self._add(Part("custom route", (path, *sorted(as_tuple(methods))), route))
             return function
 
         return register
-
-    def notification(self, name: str) -> Callable[[F], F]:
-        """Call `function(ctx)` for each notification of this name from a client."""
-
-        def register(function: F) -> F:
-            with registering("notification handler", function, "ctx"):
-                if name in self._handlers.notifications:
-                    raise ValueError(f"{name!r} already has a handler")
-            run = as_async(function)
-            self._handlers.notifications[name] = lambda request: run(context_of(request))
-            return function
-
-        return register
-
-    @overload
-    def completion(self, function: F, /) -> F: ...
-    @overload
-    def completion(self, /) -> Callable[[F], F]: ...
-    def completion(self, function: F | None = None, /) -> F | Callable[[F], F]:
-        """Suggest argument values with `function(ref, argument, context)`."""
-        if function is None:
-            return self.completion
-        with registering("completion handler", function, "ref", "argument", "context"):
-            if self._handlers.completer is not None:
-                raise ValueError("the server already has one")
-        self._handlers.completer = as_async(function)
-        self._handlers.methods["completion/complete"] = self._handlers.complete
-        return function
-
-    def on_subscribe(self, function: F) -> F:
-        """Check each subscription with `function(uri, ctx)`, which returns False to refuse it."""
-        with registering("subscription hook", function, "uri", "ctx"):
-            run = as_async(function)
-        self._handlers.subscription_hooks.append(lambda uri, request: run(uri, context_of(request)))
-        return function
-
-    def notify_updated(self, uri: str) -> None:
-        """Tell every subscriber of `uri` that it changed. For any task or thread; never waits."""
-        uri = str(uri)
-        if not is_uri(uri) or not uri.isprintable():
-            raise ValueError(f"{uri!r} is not a URI with a scheme, such as config://app")
-        self._runtimes.publish(uri)
-
-    def notify_list_changed(self, kind: str) -> None:
-        """Announce a change to "tools", "resources" or "prompts". Registering does so itself."""
-        if kind not in LIST_TOPICS:
-            raise ValueError(f"The list must be one of {', '.join(LIST_TOPICS)}, not {kind!r}")
-        self._runtimes.publish(LIST_TOPICS[kind])
-
-    def broadcast(self, method: str, params: Object | None = None) -> None:
-        """Send a custom notification to every session, at most once. For any task or thread."""
-        data = framing.notification(method, params)
-        self._runtimes.on_each(lambda runtime: runtime.broadcast(data))
 
     def flush(self, timeout: float = 5) -> None:
         """Wait until Redis has every update published so far, or raise TimeoutError."""
-        if self._runtimes.settings.redis:
-            self._runtimes.publisher.flush(timeout)
+        for runtimes in self._serving():
+            if runtimes.settings.redis:
+                runtimes.publisher.flush(timeout)
 
     async def flush_async(self, timeout: float = 5) -> None:
         await asyncio.to_thread(self.flush, timeout)
@@ -194,14 +205,18 @@ class BaseServer:
     @property
     def lifespan_context(self) -> Any:
         """What the lifespan yielded, for code with no Context, such as a watcher or a web route."""
-        ready = [runtime for runtime in self._runtimes.all if runtime.ready]
-        if len(ready) == 1:
-            return ready[0].state
-        if not ready:
+        states = {
+            runtime.loop: runtime.included_states.get(self, runtime.state)
+            for runtimes in reversed(self._serving())
+            for runtime in runtimes.all
+            if runtime.ready
+        }
+        if len(states) == 1:
+            return states.popitem()[1]
+        if not states:
             raise RuntimeError(f"The server {self.name} is not running")
-        with contextlib.suppress(RuntimeError):
-            if (runtime := self._runtimes.current()) in ready:
-                return runtime.state
+        with contextlib.suppress(RuntimeError, KeyError):
+            return states[asyncio.get_running_loop()]
         raise RuntimeError(f"The server {self.name} runs on several event loops, but not this one")
 
     def asgi(self, path: str = "/mcp") -> "ASGIApp":
@@ -210,11 +225,26 @@ class BaseServer:
 
         return App(self._runtimes, path)
 
-    def mount(self, app: "Starlette", path: str = "/mcp") -> None:
-        """Add the three network transports, and the lifespan, to a Starlette or FastAPI app."""
-        from mcpwire.transports._asgi.app import mount
+    @porting.checked(porting.check_mount)
+    def mount(
+        self,
+        app: "Starlette",
+        path: str = "/mcp",
+        *,
+        dependencies: Sequence[Any] | None = None,
+        identify: bool | None = None,
+    ) -> None:
+        """Add the three network transports, and the lifespan, to a Starlette or FastAPI app.
 
-        mount(self._runtimes, app, path)
+        `dependencies` guard each HTTP request, and one that returns an AccessToken names the
+        caller. With those or with `identify`, so does the user of AuthenticationMiddleware.
+        """
+        from mcpwire._front.mounting import mount
+
+        mount(self._runtimes, app, path, dependencies, identify, self._all_needs)
+
+    def _all_needs(self) -> list[Need]:
+        return [need for part in [*self._parts.values()] for need in self._needs_of(part)]
 
     def serve(
         self,
@@ -230,6 +260,21 @@ class BaseServer:
 
         self._runtimes.settings.narrow_tools(allowed_tools, disallowed_tools)
         serve(self._runtimes, host, port, path)
+
+    async def serve_async(
+        self,
+        *,
+        host: str = "127.0.0.1",
+        port: int = 8000,
+        path: str = "/mcp",
+        allowed_tools: Sequence[str] | None = None,
+        disallowed_tools: Sequence[str] | None = None,
+    ) -> None:
+        """`serve`, on the event loop that is running. Cancelling it stops it as SIGTERM does."""
+        from mcpwire.transports._asgi.serve import serve_async
+
+        self._runtimes.settings.narrow_tools(allowed_tools, disallowed_tools)
+        await serve_async(self._runtimes, host, port, path)
 
 
 def _present(values: Object) -> Object:

@@ -1,46 +1,35 @@
-"""The decorator API."""
+"""A router that is served: its registrations, and those of what it includes, fill its catalogs."""
 
+import asyncio
 import functools
-from collections.abc import Callable, Sequence
-from datetime import datetime
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack, overload
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Unpack
 
-from pydantic import BaseModel
-
-from mcpwire._front.base import BaseServer, F, ServerOptions
+from mcpwire._front import porting
+from mcpwire._front.base import BaseServer, ServerOptions
+from mcpwire._front.registry import Part
+from mcpwire._front.router import Router
 from mcpwire._protocol.framing import Object
-from mcpwire._server.catalog import CommonOptions
-from mcpwire._server.functions import name_of, registering
-from mcpwire._server.prompts import Prompt
-from mcpwire._server.resources import Resource, ResourceOptions
-from mcpwire._server.router import Router
+from mcpwire._runtime import process
+from mcpwire._runtime.runtime import Lifespan
+from mcpwire._server.handlers import Catalogs
+from mcpwire._server.needs import Need
+from mcpwire._server.placement import Placement
 from mcpwire._server.templates import Template
-from mcpwire._server.tools import Tool, ToolOptions
 from mcpwire.transports import _stdio
+from mcpwire.transports._stdio import pipes
 
 if TYPE_CHECKING:
     from mcpwire._events.extension import Events
 
-Model = TypeVar("Model", bound=type[BaseModel])
+_ENTRIES = ("tool", "prompt", "resource", "resource template", "event type")
 
 
-class EventOptions(TypedDict, total=False):
-    title: str
-    description: str
-    meta: Object
-    scopes: Sequence[str]
-    filters: Sequence[str]
-    match: Callable[..., Any]
-    confine: Callable[..., Any]
-    on_subscribe: Callable[..., Any]
-    history: Callable[..., Any]
-    delivery: Sequence[Literal["poll", "push", "webhook"]]
-    replace: bool
-
-
-class Server(BaseServer):
+class Server(BaseServer, Router):
     """Tools, resources and prompts, served the same way on every transport."""
 
+    @porting.checked(porting.check_server)
     def __init__(
         self,
         name: str,
@@ -49,77 +38,73 @@ class Server(BaseServer):
         **options: Unpack[ServerOptions],
     ) -> None:
         # Each process has its own registrations, so these notices stay in it.
-        self._router = Router(lambda topic: self._runtimes.publish_here(topic))
-        super().__init__(self._router, name, version, instructions, options)
+        self._catalogs = Catalogs(lambda topic: self._runtimes.publish_here(topic))
+        super().__init__(self._catalogs, name, version, instructions, options)
 
-    @overload
-    def tool(self, function: F, /) -> F: ...
-    @overload
-    def tool(self, /, **options: Unpack[ToolOptions]) -> Callable[[F], F]: ...
-    def tool(
-        self, function: F | None = None, /, **options: Unpack[ToolOptions]
-    ) -> F | Callable[[F], F]:
-        """Register a tool. The type hints give its schemas, the docstring its description."""
-        if function is None:
-            return functools.partial(self.add_tool, **options)
-        return self.add_tool(function, **options)
+    def _install(self, part: Part) -> None:
+        catalogs, value = self._catalogs, part.value
+        match part.kind:
+            case "tool":
+                catalogs.tools.add(value.within(part.placement))
+            case "prompt":
+                catalogs.prompts.add(value.within(part.placement))
+            case "resource" | "resource template":
+                catalogs.resources.catalog_for(value.key).add(value.within(part.placement))
+            case "watcher":
+                watcher = value._replace(placement=part.placement)
+                self._rewatch(catalogs.resources.add_watcher(watcher))
+            case "event type":
+                self._events.add(value.within(part.placement))
+            case "event source":
+                self._events.add_source(value)
+            case "server":
+                self._adopt(part.name, *value)
+            case _:
+                super()._install(part)
 
-    def add_tool(self, function: F, /, **options: Unpack[ToolOptions]) -> F:
-        with registering("tool", function):
-            self._router.tools.add(Tool(function, options))
-        return function
+    def _uninstall(self, part: Part) -> None:
+        catalogs, name = self._catalogs, str(part.key[1])
+        match part.kind:
+            case "tool":
+                catalogs.tools.remove(name)
+            case "prompt":
+                catalogs.prompts.remove(name)
+            case "watcher":
+                self._rewatch(catalogs.resources.remove_watcher(name))
+            case "event type":
+                self._events.remove(name)
+            case _:
+                catalogs.resources.catalog_for(name).remove(name)
 
-    def remove_tool(self, name: str) -> None:
-        self._router.tools.remove(name)
+    def _needs_of(self, part: Part) -> Iterator[Need]:
+        yield from part.value.needs() if part.kind in _ENTRIES else ()
+        yield from super()._needs_of(part)
 
-    @overload
-    def prompt(self, function: F, /) -> F: ...
-    @overload
-    def prompt(self, /, **options: Unpack[CommonOptions]) -> Callable[[F], F]: ...
-    def prompt(
-        self, function: F | None = None, /, **options: Unpack[CommonOptions]
-    ) -> F | Callable[[F], F]:
-        """Register a prompt, which returns one message or a list of them."""
-        if function is None:
-            return functools.partial(self.add_prompt, **options)
-        return self.add_prompt(function, **options)
+    def _as_included(self) -> Placement:
+        return replace(self._own, home=self if self._options.get("lifespan") else None)
 
-    def add_prompt(self, function: F, /, **options: Unpack[CommonOptions]) -> F:
-        with registering("prompt", function):
-            self._router.prompts.add(Prompt(function, options))
-        return function
+    def _parts_to_include(self) -> list[Part]:
+        return [
+            Part("server", self, (self.name, self._options, self._definition.lifespan)),
+            *super()._parts_to_include(),
+        ]
 
-    def remove_prompt(self, name: str) -> None:
-        self._router.prompts.remove(name)
+    def _adopt(self, other: Hashable, name: str, options: Object, lifespan: Lifespan) -> None:
+        """Takes on what an included server has beside its registrations."""
+        for option in ("token_verifier", "auth"):
+            if options.get(option) not in (None, self._options.get(option)):
+                raise ValueError(
+                    f"{name} has its own {option}=, which nothing would apply once it is included."
+                    f" Give it to {self.name}, and scopes= or dependencies= to include()"
+                )
+        if options.get("lifespan"):
+            if any(runtime.ready for runtime in self._runtimes.all):
+                raise RuntimeError(f"{name} has a lifespan, so include it before the start")
+            self._runtimes.included_lifespans[other] = lifespan
 
-    def resource(self, uri: str, **options: Unpack[ResourceOptions]) -> Callable[[F], F]:
-        """Register a resource at a URI, or at every URI that fits a template."""
-        _require_uri("resource", uri)
-        return functools.partial(self.add_resource, uri, **options)
-
-    def add_resource(self, uri: str, function: F, /, **options: Unpack[ResourceOptions]) -> F:
-        with registering("resource", function):
-            resource = Resource(uri, function, options)
-            self._router.resources.catalog_for(uri).add(resource)
-        return function
-
-    def remove_resource(self, uri: str) -> None:
-        self._router.resources.catalog_for(uri).remove(uri)
-
-    def watch(self, uri: str) -> Callable[[F], F]:
-        """Register an async generator to run while a URI has subscribers. A yield is a change."""
-        _require_uri("watch", uri)
-
-        def register(function: F) -> F:
-            with registering("watcher", function):
-                self._rewatch(self._router.resources.add_watcher(uri, function))
-            return function
-
-        return register
-
-    def remove_watcher(self, uri: str) -> None:
-        """Withdraw what `watch(uri)` registered, and close it wherever it runs."""
-        self._rewatch(self._router.resources.remove_watcher(uri))
+    def _logs(self) -> "list[Events]":
+        above = super()._logs() if self._parents else []
+        return [self._events, *above] if self._has_own_clients else above
 
     def _rewatch(self, template: Template) -> None:
         self._runtimes.on_each(lambda runtime: runtime.hub.rewatch(template.match))
@@ -130,42 +115,10 @@ class Server(BaseServer):
 
         return Events(self._definition, self._runtimes)
 
-    def event(self, name: str, **options: Unpack[EventOptions]) -> Callable[[Model], Model]:
-        """Declare a type of event. The model gives its payload, the docstring its description."""
-        if not isinstance(name, str):
-            raise TypeError(f'{name_of(name)} needs a name: write @server.event("thing.happened")')
-
-        def register(model: Model) -> Model:
-            with registering("event type", model):
-                self._events.add(name, model, dict(options), EventOptions)
-            return model
-
-        return register
-
-    def remove_event(self, name: str) -> None:
-        """Withdraw an event type, and terminate its streams and webhooks."""
-        self._events.remove(name)
-
-    def event_source(self, function: F) -> F:
-        """Keep `async def function()` running in one of the server's processes, to emit events."""
-        with registering("event source", function):
-            self._events.add_source(function)
-        return function
-
-    async def emit(
-        self, event: BaseModel, *, event_id: str | None = None, timestamp: datetime | None = None
-    ) -> None:
-        """Returns once the log has the event. Raises ConnectionError if Redis has not taken it."""
-        await self._events.emit(event, event_id, timestamp)
-
-    def emit_sync(
-        self, event: BaseModel, *, event_id: str | None = None, timestamp: datetime | None = None
-    ) -> None:
-        """The blocking form of `emit`, for a plain thread or another program."""
-        self._events.emit_sync(event, event_id, timestamp)
-
+    @porting.checked(porting.check_run)
     def run(
         self,
+        transport: str = "stdio",
         *,
         allowed_tools: Sequence[str] | None = None,
         disallowed_tools: Sequence[str] | None = None,
@@ -174,7 +127,15 @@ class Server(BaseServer):
         self._runtimes.settings.narrow_tools(allowed_tools, disallowed_tools)
         _stdio.run(self._runtimes)
 
-
-def _require_uri(decorator: str, uri: object) -> None:
-    if callable(uri):
-        raise TypeError(f'{name_of(uri)}() needs a URI: write @server.{decorator}("scheme://...")')
+    @porting.checked(porting.check_run_async)
+    async def run_async(
+        self,
+        transport: str = "stdio",
+        *,
+        allowed_tools: Sequence[str] | None = None,
+        disallowed_tools: Sequence[str] | None = None,
+    ) -> None:
+        """`run`, on the event loop that is running."""
+        self._runtimes.settings.narrow_tools(allowed_tools, disallowed_tools)
+        with process.leaving_what_is_stuck(asyncio.get_running_loop(), own=False):
+            await _stdio.serve(self._runtimes, pipes.claim())

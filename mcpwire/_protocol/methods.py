@@ -15,6 +15,8 @@ class Method:
     # Its eras: whether it exists in a session, and whether it exists without one.
     in_session: bool = True
     stateless: bool = True
+    # Whether its effect is kept in the session, so that it cannot work without one.
+    remembered: bool = False
     # The parameter that says what it is about, which the `Mcp-Name` header mirrors.
     subject: str | None = None
     # The list whose schemas say which of its arguments other headers mirror.
@@ -38,9 +40,9 @@ CUSTOM = Method()
 METHODS = {
     "initialize": Method(stateless=False, introduces=True),
     "ping": Method(stateless=False),
-    "logging/setLevel": Method(stateless=False),
-    "resources/subscribe": Method(stateless=False),
-    "resources/unsubscribe": Method(stateless=False),
+    "logging/setLevel": Method(stateless=False, remembered=True),
+    "resources/subscribe": Method(stateless=False, remembered=True),
+    "resources/unsubscribe": Method(stateless=False, remembered=True),
     "server/discover": Method(in_session=False, cacheable=True, introduces=True),
     "subscriptions/listen": Method(in_session=False, long_lived=True),
     "tools/list": Method(cacheable=True, entries="tools", shape=adapt.tool_list),

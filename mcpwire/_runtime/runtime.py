@@ -5,7 +5,7 @@ import contextlib
 import contextvars
 import secrets
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 # Answers one call of a session.
 Dispatch: TypeAlias = Callable[[Any, Call], Awaitable[Object]]
+
+Lifespan: TypeAlias = Callable[[], contextlib.AbstractAsyncContextManager[Any]]
 
 # How long cancelled tasks get to run their `finally` blocks.
 _UNWIND_SECONDS = 1
@@ -50,6 +52,8 @@ class Runtime:
         # What the lifespan yielded, and what it raised.
         self.state: Any = None
         self.failure: Exception | None = None
+        # What the lifespan of each included server yielded.
+        self.included_states: dict[Hashable, Any] = {}
         self.ready = self.closing = False
         self.holders = 0
         # Started by a request, with no lifespan of the app to end it.
@@ -81,7 +85,10 @@ class Runtime:
             try:
                 if self.settings.redis:
                     await self._join_others(self.settings.redis, connections)
-                async with self._runtimes.lifespan() as self.state:
+                async with contextlib.AsyncExitStack() as lifespans:
+                    self.state = await lifespans.enter_async_context(self._runtimes.lifespan())
+                    for key, lifespan in self._runtimes.included_lifespans.copy().items():
+                        self.included_states[key] = await lifespans.enter_async_context(lifespan())
                     self.dispatch = self._runtimes.new_dispatch()
                     self.ready = True
                     for callback in self._runtimes.on_start:
@@ -202,7 +209,7 @@ class Runtimes:
 
     name: str
     settings: Settings
-    lifespan: Callable[[], contextlib.AbstractAsyncContextManager[Any]]
+    lifespan: Lifespan
     find_watcher: Callable[[str], Watcher | None]
     new_dispatch: Callable[[], Dispatch]
 
@@ -211,6 +218,9 @@ class Runtimes:
         self.secret = secrets.token_urlsafe(32)
         # Long-lived methods of extensions, which `max_in_flight` does not hold back.
         self.stream_methods: set[str] = set()
+        self.included_lifespans: dict[Hashable, Lifespan] = {}
+        # Plain HTTP routes beside the endpoint, as Starlette's.
+        self.custom_routes: list[Any] = []
         # Called for each runtime once its lifespan has begun.
         self.on_start: list[Callable[[Runtime], None]] = []
         # Replaced, never changed, so that any thread can read it.

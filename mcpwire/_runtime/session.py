@@ -33,6 +33,8 @@ class Session(Peer):
     input_ended = False
     # False while another process may be the one to deliver this session's notices.
     following = True
+    # Under `stateless_http`, a session-era client's session lasts for one POST.
+    forgetful = False
 
     def __init__(self, runtime: Runtime, outbox: Outbox | None = None) -> None:
         """`outbox` takes what belongs to no request."""

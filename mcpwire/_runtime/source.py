@@ -1,6 +1,6 @@
 """Who sent a message, and how it came."""
 
-from collections.abc import Collection, MutableMapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, MutableMapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -19,11 +19,25 @@ class Caller(NamedTuple):
     signed_in: bool = False
     # Holds every scope. Only a transport says so, of a caller who could do it all anyway.
     trusted: bool = False
+    # Signed in by the app that the server is mounted in, not by a token that the server checked.
+    by_app: bool = False
 
     @property
     def identity(self) -> str:
         """Names the owner of a session or of request state, and is stored with them."""
         return framing.encode([self.subject, self.client_id]).decode() if self.signed_in else ""
+
+    @property
+    def token_identity(self) -> str:
+        return "" if self.by_app else self.identity
+
+    @property
+    def app_identity(self) -> str:
+        return self.identity if self.by_app else ""
+
+    def may_use(self, owner: str) -> bool:
+        """An app may let its client open a session, and sign in after."""
+        return owner == self.identity or (self.by_app and not owner)
 
 
 class Source:
@@ -36,10 +50,16 @@ class Source:
     scope: MutableMapping[str, Any] | None = None
     # Set for the stateless form of Streamable HTTP, whose headers mirror the body.
     mirrored = False
+    # Whether it is a connection, which carries any number of calls.
+    lasting = True
+    # Whether its token came from a test, and not from the server's verifier.
+    vouched = False
+    # Runs the app's guards for it again, and says whether they still let it in.
+    still_welcome: "Callable[[Source], Awaitable[bool]] | None" = None
 
-    def identify(self, token: AccessToken) -> None:
+    def identify(self, token: AccessToken, by_app: bool = False) -> None:
         self.token = token
-        self.caller = Caller(token.subject, token.client_id, token.scopes, signed_in=True)
+        self.caller = Caller(token.subject, token.client_id, token.scopes, True, False, by_app)
 
 
 class Trusted(Source):

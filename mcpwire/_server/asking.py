@@ -31,6 +31,8 @@ async def ask(request: Request, method: str, params: Object, key: str | None) ->
     channel, call = request.channel, request.channel.call
     if call.done:
         raise RuntimeError("The request has ended, so its client cannot be asked")
+    if channel.session.forgetful:
+        raise ToolError("With stateless_http, only a client of revision 2026-07-28 can be asked")
     params = adapt_question(method, params, request.revision, request.client_capabilities)
     asker = asyncio.current_task() or call.task
 
@@ -119,6 +121,9 @@ class RoundChannel(Channel):
         # Middleware may run the handler in a task of its own, and ask once that has ended.
         self._cancelled = self.call.task if self.task is None or self.task.done() else self.task
         self._cancelled.cancel()
+        # A worker thread that asks must end too, before its dependencies can be torn down.
+        for future in self._waiting:
+            future.cancel()
 
     async def run(self, handler: Handler, request: Request) -> Object:
         try:
@@ -145,7 +150,9 @@ def _binding(request: Request) -> str:
     method, params = request.method, request.params
     subject = params.get(request.row.subject or "")
     arguments = params.get("arguments") or {}
-    return fingerprint(request.runtime.name, request.caller.identity, method, subject, arguments)
+    return fingerprint(
+        request.runtime.name, request.caller.token_identity, method, subject, arguments
+    )
 
 
 class Round:
@@ -162,6 +169,10 @@ class Round:
         accepted = strict if request.personal else self._bindings
         sealed = request.params.get("requestState")
         state = {} if sealed is None else unseal(sealed, accepted, self._runtime.secrets)
+        # Kept apart from the bindings, so that state from before the app's sign-in counted opens.
+        self._user = request.caller.app_identity
+        if state.get("user", self._user) != self._user:
+            raise bad_params("The requestState belongs to another caller or another request")
         self.responses: Object = request.params.get("inputResponses") or {}
         if type(self.responses) is not dict:
             raise bad_params('"inputResponses" must be an object')
@@ -200,6 +211,7 @@ class Round:
     def input_required(self, requests: Object | None = None, memo: Object | None = None) -> Object:
         answers = {name: each for name, each in self._answers.items() if name in self._asked}
         state = {"asked": self._asked, "answers": answers, "memo": memo or self.memo}
+        state |= {"user": self._user} if self._user else {}
         keys, lifetime = self._runtime.secrets, self._runtime.limits.ask_timeout
         sealed = seal(state, self._bindings, keys, lifetime)
         result = {"resultType": "input_required", "requestState": sealed}

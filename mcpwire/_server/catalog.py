@@ -2,20 +2,24 @@
 
 import base64
 import bisect
+import copy
 import inspect
 import itertools
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Generic, TypedDict, TypeVar
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, Generic, Self, TypeAlias, TypedDict, TypeVar
 
 from pydantic import BaseModel
 
 from mcpwire._protocol import framing
 from mcpwire._protocol.codes import bad_params, quoted
 from mcpwire._protocol.framing import Object
-from mcpwire._runtime.source import InsufficientScope
-from mcpwire._server.functions import BadArguments, Signature, as_async, name_of
-from mcpwire._server.request import Request
-from mcpwire._session.settings import as_tuple
+from mcpwire._server.context import context_of
+from mcpwire._server.functions import BadArguments, Signature, as_async
+from mcpwire._server.hints import name_of
+from mcpwire._server.hooks import injector_for
+from mcpwire._server.needs import Need
+from mcpwire._server.placement import OPEN, Placement
+from mcpwire._server.request import CURRENT, Request
 from mcpwire.errors import MCPError
 from mcpwire.types import CacheHint, Icon
 
@@ -28,14 +32,25 @@ _OPTION_TYPES: dict[str, Any] = {
     "cache": CacheHint,
 }
 
+T = TypeVar("T")
+Shape: TypeAlias = Callable[[Any], T]
 
-class CommonOptions(TypedDict, total=False):
+
+class AccessOptions(TypedDict, total=False):
+    """What a router can also say for all its entries."""
+
+    tags: Collection[str]
+    scopes: Sequence[str]
+    dependencies: Sequence[Any]
+    visible: Callable[..., Any]
+
+
+class CommonOptions(AccessOptions, total=False):
     name: str
     title: str
     description: str
     icons: Sequence[Icon]
     meta: Object
-    scopes: Sequence[str]
     thread: bool
 
 
@@ -43,6 +58,8 @@ class Entry:
     """A registered function."""
 
     position = 0
+    # Whether a router's prefix is put before its key, and a docstring's notes in its schema.
+    is_named = False
 
     def __init__(
         self, function: Any, options: CommonOptions, known: Any, schema: Object | None = None
@@ -55,21 +72,63 @@ class Entry:
         for name, value in options.items():
             if value is not None and not isinstance(value, kind := _OPTION_TYPES.get(name, object)):
                 raise TypeError(f"{name} must be {getattr(kind, '__name__', kind)}, not {value!r}")
-        self.signature = Signature(function, schema)
-        self.run = as_async(function, thread=options.get("thread", True))
-        self.scopes = frozenset(as_tuple(options.get("scopes", ())))
+        self.signature = Signature(function, schema, documented=self.is_named)
+        self._function, self._thread = function, options.get("thread", True)
         self.key = options.get("name") or name_of(function)
         self.listing: Object = {}
         about = options.get("description") or self.signature.description
         icons = [Icon.model_validate(icon) for icon in options.get("icons") or ()]
         self.show(name=self.key, title=options.get("title"), description=about)
         self.show(icons=icons or None, _meta=options.get("meta"))
+        self._place(Placement.of(options))
 
-    def call(self, given: Object, request: Request, noun: str) -> Awaitable[Any]:
+    def _place(self, placement: Placement) -> None:
+        self.placement = placement
+        # Whether some caller may be kept from it.
+        self.restricted = bool(placement.scopes or placement.rules)
+        needs, thread = self.signature.needs, self._thread
+        self.injector = injector_for(placement.guards, needs, placement.home, thread=thread)
+        self.run = as_async(self._function, thread=thread, patient=self.injector is not None)
+        if placement.tags:
+            self.show(_meta=self.listing.get("_meta", {}) | {"tags": sorted(placement.tags)})
+
+    def within(self, outer: Placement) -> Self:
+        """A copy for one server's catalog, as the routers on the way there have it."""
+        other = copy.copy(self)
+        other.listing = dict(self.listing)
+        if outer is not OPEN:
+            other.enter(outer)
+        return other
+
+    def enter(self, outer: Placement) -> None:
+        if self.is_named:
+            self.key = self.listing["name"] = outer.prefix + self.key
+        self._place(outer.around(self.placement))
+
+    def needs(self) -> Iterator[Need]:
+        yield from self.signature.needs.values()
+        yield from self.placement.needs()
+
+    async def call(self, given: Object, request: Request, noun: str, shape: Shape[T]) -> T:
         try:
-            return self.run(**self.signature.bind(given, request))
+            bound = self.signature.bind(given, request)
         except BadArguments as error:
             raise bad_params(f"Invalid {noun} for {self.key}: {error}") from None
+        if self.injector is None:
+            return shape(await self.run(**bound))
+        return await self.call_injected(bound, request, shape)
+
+    async def call_injected(self, bound: Object, request: Request, shape: Shape[T]) -> T:
+        """The result takes shape before teardown, so a row can still load and a failure undo."""
+
+        async def use(filled: Object) -> T:
+            if (home := self.placement.home) is not None:
+                CURRENT.set(context_of(request, home))
+            return shape(await self.run(**(bound | filled)))
+
+        assert self.injector is not None
+        result: T = await self.injector.run(request, use)
+        return result
 
     def show(self, **fields: Any) -> None:
         """Add to what a list says of it."""
@@ -108,28 +167,37 @@ class Catalog(Generic[E]):
             raise KeyError(f"No {self._kind} {key!r} is registered")
         self._changed()
 
-    def visible(self, entry: E, request: Request) -> bool:
-        """The one rule of who may list, call, read, complete or subscribe to an entry."""
-        if request.runtime.settings.narrows_tools and self._hidden(entry, request):
+    async def exists(self, entry: E, request: Request) -> bool:
+        """The one rule of who may know of an entry: in a list, or by any request that names it."""
+        settings = request.runtime.settings
+        if settings.narrows_tools and self._kind == "tool" and settings.hides_tool(entry.key):
             return False
-        return not entry.scopes or request.has_scopes(entry.scopes)
+        return not entry.placement.rules or await entry.placement.shows(request)
 
-    def _hidden(self, entry: E, request: Request) -> bool:
-        return self._kind == "tool" and request.runtime.settings.hides_tool(entry.key)
+    async def find(self, key: Any, request: Request) -> E | None:
+        entry = self.entries.get(key) if type(key) is str else None
+        return entry if entry is not None and await self.exists(entry, request) else None
 
-    def get(self, key: Any, request: Request) -> E:
+    async def get(self, key: Any, request: Request) -> E:
         if type(key) is not str:
             raise bad_params(f"The request must name a {self._kind} with a string")
-        if (entry := self.entries.get(key)) is not None and self.visible(entry, request):
-            return entry
-        if entry is None or self._hidden(entry, request):
+        if (entry := await self.find(key, request)) is None:
             raise unknown(self._kind, key)
-        # A better token would open it, so the caller is told which.
-        raise InsufficientScope(entry.scopes)
+        entry.placement.require_scopes(request)
+        return entry
+
+    async def usable(self, entry: E, request: Request) -> bool:
+        scopes = entry.placement.scopes
+        return (not scopes or request.has_scopes(scopes)) and await self.exists(entry, request)
 
     async def list(self, request: Request) -> Object:
-        # A copy, since another thread may register meanwhile.
-        entries = [each for each in [*self.entries.values()] if self.visible(each, request)]
+        narrowed = request.runtime.settings.narrows_tools
+        entries = [
+            each
+            # A copy, since another thread may register meanwhile.
+            for each in [*self.entries.values()]
+            if not (each.restricted or narrowed) or await self.usable(each, request)
+        ]
         # A cursor is a position in registration order, so it survives additions and removals.
         after = self._read_cursor(request.params.get("cursor"))
         start = bisect.bisect_right(entries, after, key=lambda entry: entry.position)

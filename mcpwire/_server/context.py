@@ -1,10 +1,10 @@
 """What a handler knows of its request, and what it can say to the client meanwhile."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Generic, overload
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack, overload
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
@@ -18,7 +18,7 @@ from mcpwire._protocol.framing import Object, RequestId
 from mcpwire._protocol.methods import CUSTOM, METHODS
 from mcpwire._protocol.revisions import SEVERITY
 from mcpwire._server.asking import ask
-from mcpwire._server.request import Request
+from mcpwire._server.request import CURRENT, Request
 from mcpwire._server.schemas import describe, form_schema, read_form
 from mcpwire.auth import AccessToken
 
@@ -29,10 +29,19 @@ State = TypeVar("State", default=Any)
 Model = TypeVar("Model", bound=BaseModel)
 
 
+class _Said(TypedDict, total=False):
+    """A log message as FastMCP and the official SDK 1.x write it."""
+
+    message: str
+    extra: Mapping[str, Any] | None
+
+
 class Context(Generic[State]):
     """One request. `Context[T]` types the value that the server's lifespan yields."""
 
     _progress = -math.inf
+    # The included server whose lifespan it shows.
+    _home: Hashable = None
 
     def __init__(self, request: Request) -> None:
         self.method = request.method
@@ -59,7 +68,8 @@ class Context(Generic[State]):
 
     @property
     def lifespan_context(self) -> State:
-        state: State = self._request.runtime.state
+        runtime = self._request.runtime
+        state: State = runtime.included_states.get(self._home, runtime.state)
         return state
 
     @property
@@ -95,27 +105,44 @@ class Context(Generic[State]):
         await self.notify("notifications/progress", framing.present(params))
 
     async def log(
-        self, level: types.LoggingLevel, data: Any, logger_name: str | None = None
+        self,
+        level: types.LoggingLevel,
+        data: Any = None,
+        logger_name: str | None = None,
+        **said: Unpack[_Said],
     ) -> None:
         if level not in SEVERITY:
             raise ValueError(f"The log level must be one of {', '.join(SEVERITY)}, not {level!r}")
+        if strange := said.keys() - _Said.__optional_keys__:
+            raise TypeError(f"log() has no option {', '.join(sorted(strange))}")
         wanted = self._request.log_level
         if wanted is not None and SEVERITY[level] >= SEVERITY[wanted]:
+            data = said.get("message", data)
+            if (extra := said.get("extra")) is not None:
+                data = {"msg": data, "extra": extra}
             data = to_jsonable_python(data, serialize_unknown=True, bytes_mode="base64")
             named = {} if logger_name is None else {"logger": logger_name}
             await self.notify("notifications/message", {"level": level, "data": data, **named})
 
-    async def debug(self, data: Any, logger_name: str | None = None) -> None:
-        await self.log("debug", data, logger_name)
+    async def debug(
+        self, data: Any = None, logger_name: str | None = None, **said: Unpack[_Said]
+    ) -> None:
+        await self.log("debug", data, logger_name, **said)
 
-    async def info(self, data: Any, logger_name: str | None = None) -> None:
-        await self.log("info", data, logger_name)
+    async def info(
+        self, data: Any = None, logger_name: str | None = None, **said: Unpack[_Said]
+    ) -> None:
+        await self.log("info", data, logger_name, **said)
 
-    async def warning(self, data: Any, logger_name: str | None = None) -> None:
-        await self.log("warning", data, logger_name)
+    async def warning(
+        self, data: Any = None, logger_name: str | None = None, **said: Unpack[_Said]
+    ) -> None:
+        await self.log("warning", data, logger_name, **said)
 
-    async def error(self, data: Any, logger_name: str | None = None) -> None:
-        await self.log("error", data, logger_name)
+    async def error(
+        self, data: Any = None, logger_name: str | None = None, **said: Unpack[_Said]
+    ) -> None:
+        await self.log("error", data, logger_name, **said)
 
     async def notify(self, method: str, params: Object | None = None) -> None:
         """Send a notification about this request. After its reply, this does nothing."""
@@ -181,11 +208,21 @@ class Context(Generic[State]):
             raise bad_params(problem) from None
 
 
-def context_of(request: Request) -> Context[Any]:
+def context_of(request: Request, home: Hashable = None) -> Context[Any]:
     """Made only when users' code takes one. A request's middleware and handler share it."""
     ctx: Context[Any] = request.context or Context(request)
     request.context = ctx
+    if ctx._home is not home:  # noqa: SLF001
+        ctx = copy(ctx)
+        ctx._home = home  # noqa: SLF001
     return ctx
+
+
+def get_context() -> Context[Any]:
+    """The Context of the request that this task or worker thread is working for."""
+    if (current := CURRENT.get(None)) is None:
+        raise RuntimeError("get_context() was called outside of any MCP request")
+    return current if isinstance(current, Context) else context_of(current)
 
 
 def own_request_of(ctx: Context[Any]) -> Request:

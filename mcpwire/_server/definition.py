@@ -14,8 +14,8 @@ from mcpwire._protocol.topics import LIST_TOPICS
 from mcpwire._runtime.session import CLIENT, LEVEL, TOPIC
 from mcpwire._server import subscriptions
 from mcpwire._server.context import Context
+from mcpwire._server.handlers import Handlers
 from mcpwire._server.request import Request
-from mcpwire._server.router import Handlers
 from mcpwire._session.settings import Settings
 from mcpwire.types import CacheHint
 
@@ -88,9 +88,20 @@ class Definition:
         said = {**agreed, "capabilities": capabilities, "info": params.get("clientInfo")}
         if len(client := framing.encode(said)) > _MAX_CLIENT_BYTES:
             raise bad_params(f"clientInfo and capabilities are over {_MAX_CLIENT_BYTES} bytes")
+        if request.channel.session.forgetful:
+            return {**agreed, "serverInfo": self.info, **_without_a_session(self.introduction())}
         lists = {TOPIC + topic: "1" for topic in LIST_TOPICS.values() if self.pushes}
         await request.channel.session.update({CLIENT: client.decode(), **lists})
         return {**agreed, "serverInfo": self.info, **self.introduction()}
+
+
+def _without_a_session(introduction: Object) -> Object:
+    """Nothing would remember a subscription or a log level, and no stream would carry a notice."""
+    capabilities = introduction["capabilities"]
+    del capabilities["logging"]
+    for kind in LIST_TOPICS.keys() & capabilities.keys():
+        capabilities[kind] = dict.fromkeys(capabilities[kind], False)
+    return introduction
 
 
 async def _ping(request: Request) -> Object:

@@ -16,10 +16,11 @@ from mcpwire._runtime.session import Session
 from mcpwire._server.asking import LiveChannel, RoundChannel
 from mcpwire._server.context import Context, context_of, own_request_of
 from mcpwire._server.definition import CallNext, Definition, Middleware
-from mcpwire._server.request import Handler, Request
+from mcpwire._server.request import CURRENT, Handler, Request
+from mcpwire._server.results import infer_result
 from mcpwire._session.peer import Call
 from mcpwire.errors import MCPError
-from mcpwire.types import CacheHint
+from mcpwire.types import CacheHint, CallToolResult
 
 _UNCACHED = CacheHint()
 _malformed = partial(Refusal, 400, INVALID_PARAMS)
@@ -46,11 +47,13 @@ class Dispatcher:
         self._signature = {SERVER_INFO_KEY: brief}
         self._handle: Handler = self._route
         self._chain: CallNext = self._after_middleware
+        self._failures = definition.handlers.failures
         for layer in reversed(definition.middleware):
             self._chain = _wrap(self._chain, layer)
         if definition.middleware:
             # So middleware can ask questions and raise ToolError, as a handler can.
-            self._handle = lambda request: request.channel.run(self._through_middleware, request)
+            layered = partial(self._failures.around, self._through_middleware)
+            self._handle = lambda request: request.channel.run(layered, request)
         # An app that exports telemetry has imported the API by now. Others pay nothing for it.
         if "opentelemetry.trace" in sys.modules or "opentelemetry.metrics" in sys.modules:
             from mcpwire._server import telemetry
@@ -71,14 +74,16 @@ class Dispatcher:
             revision = _stateless_revision(meta)
         channel = (RoundChannel if revision.stateless else LiveChannel)(session, call)
         request = Request(runtime, method, row, params, meta, revision, source, caller, channel)
+        current = CURRENT.set(request)
         try:
             if call.id is None:
                 await self._handlers.notified(request)
                 return {}
             result = await self._handle(request)
         finally:
-            # The two refer to each other, which would keep them until a garbage collection.
+            # Each is part of a cycle, which would keep the request until a garbage collection.
             request.context = None
+            CURRENT.reset(current)
         if stateless:
             return self._stateless_result(request, row, result)
         return result if row.shape is None else row.shape(result, revision)
@@ -88,8 +93,14 @@ class Dispatcher:
         handler = self._handlers.methods.get(method) or self._handlers.fallback(method)
         if handler is None or not (row.stateless if request.revision.stateless else row.in_session):
             raise MCPError(METHOD_NOT_FOUND, f"Method not found: {quoted(method)}")
+        if row.remembered and channel.session.forgetful:
+            raise MCPError(
+                METHOD_NOT_FOUND, f"{method} needs a session, and stateless_http has none"
+            )
         if type(channel) is RoundChannel and row.asks and not _RETRY.isdisjoint(request.params):
             channel.open_round(request)
+        if self._failures.rules:
+            handler = partial(self._failures.around, handler)
         return channel.run(handler, request)
 
     async def _through_middleware(self, request: Request) -> Object:
@@ -104,7 +115,11 @@ class Dispatcher:
         request = own_request_of(ctx)
         if isinstance(request.channel, RoundChannel):
             request.channel.task = asyncio.current_task()
-        result = await self._route(request)
+        current = CURRENT.set(request)
+        try:
+            result = await self._route(request)
+        finally:
+            CURRENT.reset(current)
         # These and custom lists share the server's dicts, so one caller's change would reach all.
         if ctx.method.endswith("/list") or request.row.introduces:
             result = framing.decode(framing.encode(result), max_depth=1024)
@@ -133,7 +148,13 @@ def _privacy(request: Request) -> Object:
 
 
 def _wrap(call_next: CallNext, layer: Middleware) -> CallNext:
-    return lambda ctx: layer(ctx, call_next)
+    async def wrapped(ctx: Context[Any]) -> Object:
+        result: Object | CallToolResult = await layer(ctx, call_next)
+        if isinstance(result, CallToolResult) and ctx.method == "tools/call":
+            return infer_result(result)
+        return result  # type: ignore[return-value]
+
+    return wrapped
 
 
 def _stateless_revision(meta: Object) -> Revision:

@@ -1,5 +1,7 @@
 """A user's function: its arguments, checked, and the way to call it."""
 
+import asyncio
+import concurrent.futures
 import contextlib
 import functools
 import inspect
@@ -14,8 +16,17 @@ from pydantic.fields import FieldInfo
 from mcpwire._protocol import framing
 from mcpwire._protocol.framing import Object
 from mcpwire._server.asking import IN_WORKER
-from mcpwire._server.context import Context, context_of
-from mcpwire._server.hints import alternatives, hints_of, is_subclass, layers, typed_dict
+from mcpwire._server.context import context_of
+from mcpwire._server.docstrings import read_docstring
+from mcpwire._server.hints import (
+    alternatives,
+    annotations_in,
+    fixed_by_partials,
+    hints_of,
+    name_of,
+    typed_dict,
+)
+from mcpwire._server.needs import Need, TheContext, need_of
 from mcpwire._server.request import Request
 from mcpwire._server.schemas import compile_schema, describe, join_problems, problems_of, schema_of
 from mcpwire.errors import MCPError
@@ -29,22 +40,13 @@ class BadArguments(Exception):
     """Its text names each field that is wrong."""
 
 
-def name_of(function: Any) -> str:
-    for layer in layers(function):
-        if hasattr(layer, "__name__"):
-            return str(layer.__name__)
-    return type(layer).__name__
-
-
 @contextlib.contextmanager
-def registering(kind: str, function: Any, *takes: str) -> Iterator[None]:
-    """Makes any mistake in a registration name the function, which must accept `takes`."""
+def registering(kind: str, function: Any) -> Iterator[None]:
+    """Makes any mistake in a registration name the function."""
     if not callable(function):
         raise TypeError(f"A {kind} must be a function, not {function!r}; give options by keyword")
     try:
         yield
-        if takes:
-            inspect.signature(function).bind(*takes)
     except (TypeError, ValueError, NameError, PydanticUserError) as error:
         error_class = ValueError if isinstance(error, ValueError) else TypeError
         reason = describe(error) if isinstance(error, ValidationError) else error
@@ -56,8 +58,13 @@ def is_async(function: Any) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(call)
 
 
-def as_async(function: Callable[..., Any], *, thread: bool = True) -> Callable[..., Awaitable[Any]]:
-    """A plain function runs in a worker thread, unless it must stay on the loop's."""
+def as_async(
+    function: Callable[..., Any], *, thread: bool = True, patient: bool = False
+) -> Callable[..., Awaitable[Any]]:
+    """A plain function runs in a worker thread, unless it must stay on the loop's.
+
+    If `patient`, a cancellation waits for that thread, which may be using a dependency.
+    """
     if is_async(function):
         return function
 
@@ -66,7 +73,10 @@ def as_async(function: Callable[..., Any], *, thread: bool = True) -> Callable[.
             from anyio.to_thread import run_sync
 
             work = functools.partial(function, *args, **kwargs)
-            result = await run_sync(_in_worker, work, abandon_on_cancel=True)
+            if patient:
+                result = await _to_its_end(work)
+            else:
+                result = await run_sync(_in_worker, work, abandon_on_cancel=True)
         else:
             result = function(*args, **kwargs)
         # A plain wrapper around an async function hands back its coroutine.
@@ -80,32 +90,67 @@ def _in_worker(work: Callable[[], Any]) -> Any:
     return work()
 
 
+async def _to_its_end(work: Callable[[], Any]) -> Any:
+    from anyio.to_thread import run_sync
+
+    running: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+    def unless_cancelled() -> Any:
+        if not running.set_running_or_notify_cancel():
+            return None
+        try:
+            return _in_worker(work)
+        finally:
+            running.set_result(None)
+
+    try:
+        return await run_sync(unless_cancelled, abandon_on_cancel=True)
+    except asyncio.CancelledError:
+        if not running.cancel():
+            await asyncio.wrap_future(running)
+        raise
+
+
 class Signature:
     """Turns a request's arguments into a function's."""
 
-    def __init__(self, function: Callable[..., Any], written: Object | None = None) -> None:
-        """A hand-`written` schema takes the place of the type hints."""
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        written: Object | None = None,
+        *,
+        documented: bool = True,
+    ) -> None:
+        """A hand-`written` schema takes the place of the type hints.
+
+        If `documented`, what the docstring says of a parameter goes into the schema.
+        """
         if isinstance(function, type):
             raise TypeError("it is a class; register a function, or a method of an instance")
         hints = hints_of(function)
         self.returns = hints.get("return", Any)
-        self.description = _docstring(function)
+        self.needs: dict[str, Need] = {}
         self.context_name: str | None = None
-        # What a partial fixes, such as a connection or a key, is not the client's to see or set.
-        partials = [layer for layer in layers(function) if isinstance(layer, functools.partial)]
-        fixed = {name for partial in partials for name in partial.keywords}
+        fixed = fixed_by_partials(function)
         parameters: dict[str, tuple[Any, Any]] = {}
         takes_any = False
         for name, parameter in inspect.signature(function).parameters.items():
-            hint = hints.get(name, Context if name == "ctx" else Any)
+            need = need_of(parameter.replace(annotation=hints.get(name, parameter.empty)))
             if parameter.kind is parameter.VAR_KEYWORD and written is not None:
                 takes_any = True
             elif parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise TypeError(f"the parameter {name} is {parameter.kind.description}")
-            elif any(is_subclass(member, Context) for member in alternatives(hint)):
-                self.context_name = name
+            elif isinstance(need, TheContext):
+                self.needs[name], self.context_name = need, name
+            elif name not in fixed and need is not None:
+                self.needs[name] = need
             elif name not in fixed:
-                parameters[name] = (hint, parameter.default)
+                parameters[name] = (hints.get(name, Any), parameter.default)
+        fixed |= self.needs.keys()
+        movable = parameters.keys() if documented and written is None else ()
+        self.description, notes = read_docstring(function, movable, fixed)
+        for name, note in notes.items():
+            parameters[name] = _with_note(*parameters[name], note)
         self._validate: Callable[[Object], Object]
         if written is None:
             self.schema = self._from_hints(parameters)
@@ -162,6 +207,8 @@ class Signature:
         check = compile_schema(schema)
         declared = {*schema.get("properties", ()), *schema.get("required", ())}
         needed = [name for name, each in parameters.items() if each[1] is inspect.Parameter.empty]
+        if filled := sorted(declared & self.needs.keys() - {self.context_name}):
+            raise TypeError(f"its input schema has {filled}, which no client may set")
         if not takes_any and (unknown := declared - parameters.keys()):
             raise TypeError(f"it has no parameter for {sorted(unknown)} of its input schema")
         if not schema.keys() & _OPEN_KEYWORDS and (unknown := set(needed) - declared):
@@ -219,11 +266,12 @@ def _notes(hint: Any) -> list[str]:
     return notes
 
 
-def _docstring(function: Any) -> str | None:
-    for layer in layers(function):
-        if layer.__doc__ and layer.__doc__ != functools.partial.__doc__:
-            return inspect.cleandoc(layer.__doc__)
-    return None
+def _with_note(hint: Any, default: Any, note: str) -> tuple[Any, Any]:
+    """A description in the signature wins over the docstring's."""
+    marks = (*annotations_in(hint), default)
+    if _notes(hint) or any(isinstance(each, FieldInfo) and each.description for each in marks):
+        return hint, default
+    return Annotated[hint, note], default
 
 
 def is_plain(schema: Object) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import re
 import sys
 import traceback
 import types
@@ -21,6 +22,47 @@ def layers(function: Any) -> Iterator[Any]:
     yield function
     if isinstance(function, functools.partial):
         yield from layers(function.func)
+
+
+def name_of(function: Any) -> str:
+    for layer in layers(function):
+        if hasattr(layer, "__name__"):
+            return str(layer.__name__)
+    return type(layer).__name__
+
+
+def fixed_by_partials(function: Any) -> set[str]:
+    """What a partial fixes, such as a connection or a key, is not for anyone else to set."""
+    partials = [layer for layer in layers(function) if isinstance(layer, functools.partial)]
+    return {name for partial in partials for name in partial.keywords}
+
+
+def parameters_of(function: Any) -> list[inspect.Parameter]:
+    """With their hints read, for a function whose hints need not all exist as it runs."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return []
+    fixed = fixed_by_partials(function)
+    return [_with_hint_read(each, function) for each in parameters if each.name not in fixed]
+
+
+def _with_hint_read(parameter: inspect.Parameter, function: Any) -> inspect.Parameter:
+    if not isinstance(text := parameter.annotation, str):
+        return parameter
+    *_, function = layers(function)
+    function = inspect.unwrap(function)
+    if not inspect.isroutine(function):
+        function = function.__init__ if inspect.isclass(function) else type(function).__call__
+    holder: Any = types.SimpleNamespace(__annotations__={"hint": text})
+    names = getattr(function, "__globals__", {}), _names_around(function)
+    try:
+        hint = typing.get_type_hints(holder, *names, include_extras=True)["hint"]
+    except (NameError, TypeError, AttributeError, SyntaxError) as error:
+        if re.search(r"\b(Depends|Security)\(", text):
+            raise TypeError(f"the hint of {parameter.name} cannot be read: {error}") from None
+        hint = parameter.empty
+    return parameter.replace(annotation=hint)
 
 
 def hints_of(function: Callable[..., Any], unbound: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -43,8 +85,9 @@ def hints_of(function: Callable[..., Any], unbound: dict[str, Any] | None = None
 
 def _names_around(function: Any) -> dict[str, Any]:
     """A hint in quotes may name a class that is local to the code that is registering it."""
+    code = getattr(function, "__code__", None)
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if any(constant is function.__code__ for constant in frame.f_code.co_consts):
+        if code is not None and any(constant is code for constant in frame.f_code.co_consts):
             return dict(frame.f_locals)
     return {}
 
@@ -104,6 +147,23 @@ def alternatives(hint: Any) -> list[Any]:
     if get_origin(hint) in (Union, types.UnionType):
         return [member for argument in get_args(hint) for member in alternatives(argument)]
     return [hint]
+
+
+def annotations_in(hint: Any, *, nested: bool = False) -> list[Any]:
+    """What `Annotated` adds to a hint or to a union's members, or if `nested` to any part of it."""
+    found: list[Any] = []
+    parts, seen = [hint], []
+    while parts:
+        part = parts.pop()
+        if isinstance(part, _ALIASES) and part not in seen:
+            seen.append(part)
+            parts.append(part.__value__)
+        elif get_origin(part) is Annotated:
+            found[:0] = part.__metadata__
+            parts.append(get_args(part)[0])
+        elif nested or get_origin(part) in (Union, types.UnionType):
+            parts += get_args(part)
+    return found
 
 
 def is_subclass(hint: Any, parents: type | tuple[type, ...]) -> bool:

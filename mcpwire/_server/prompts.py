@@ -11,6 +11,8 @@ from mcpwire.types import GetPromptResult, PromptMessage
 
 
 class Prompt(Entry):
+    is_named = True
+
     def __init__(self, function: Callable[..., Any], options: CommonOptions) -> None:
         super().__init__(function, options, CommonOptions)
         schema = self.signature.schema
@@ -21,22 +23,24 @@ class Prompt(Entry):
         ]
         self.show(arguments=arguments)
 
+    def result(self, value: Any) -> Object:
+        if isinstance(value, GetPromptResult):
+            return from_model(value)
+        items = value if isinstance(value, list | tuple) else [value]
+        messages = [_to_message(item) for item in items]
+        return present({"messages": messages, "description": self.listing.get("description")})
+
 
 class Prompts(Catalog[Prompt]):
     async def render(self, request: Request) -> Object:
-        prompt = self.get(request.params.get("name"), request)
+        prompt = await self.get(request.params.get("name"), request)
         # A host's form sends "" for a field left blank, which is no number or list.
         given = {
             name: value
             for name, value in request.arguments().items()
             if value != "" or name not in prompt.signature.never_text
         }
-        value = await prompt.call(given, request, "arguments")
-        if isinstance(value, GetPromptResult):
-            return from_model(value)
-        items = value if isinstance(value, list | tuple) else [value]
-        messages = [_to_message(item) for item in items]
-        return present({"messages": messages, "description": prompt.listing.get("description")})
+        return await prompt.call(given, request, "arguments", prompt.result)
 
 
 def _to_message(item: Any) -> Object:

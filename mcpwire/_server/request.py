@@ -1,13 +1,26 @@
 """One request inside the server: who asks, for what, and the way back to them."""
 
 import asyncio
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+
+from pydantic_core import to_json
 
 from mcpwire._protocol import framing
-from mcpwire._protocol.codes import INTERNAL_ERROR, RESOURCE_NOT_FOUND, bad_params, quoted
+from mcpwire._protocol.codes import (
+    FORBIDDEN,
+    INTERNAL_ERROR,
+    INVALID_PARAMS,
+    LIMIT_EXCEEDED,
+    RESOURCE_NOT_FOUND,
+    Refusal,
+    bad_params,
+    quoted,
+)
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.methods import Method
 from mcpwire._protocol.revisions import CAPABILITIES_KEY, CLIENT_INFO_KEY, LOG_LEVEL_KEY, Revision
@@ -16,9 +29,13 @@ from mcpwire._runtime.session import Session
 from mcpwire._runtime.source import Caller, Source
 from mcpwire._session.outbox import Outbox
 from mcpwire._session.peer import Call
-from mcpwire.errors import MCPError, ResourceNotFoundError, ToolError
+from mcpwire.errors import MCPError, RateLimitError, ResourceNotFoundError, ToolError
 
 Handler: TypeAlias = Callable[["Request"], Awaitable[Object]]
+
+# The request that this task or thread works for, or a Context of it.
+CURRENT: ContextVar[Any] = ContextVar("mcpwire.request")
+_CODES = {400: INVALID_PARAMS, 401: FORBIDDEN, 403: FORBIDDEN, 422: INVALID_PARAMS}
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -39,6 +56,13 @@ class Request:
     context: Any = None
     # Whether the result may depend on who asks, which rules out a public cache.
     personal: bool = False
+    # What its visibility rules have said, and which guards have passed it.
+    memory: dict[object, bool] | None = None
+
+    def remembered(self) -> dict[object, bool]:
+        if self.memory is None:
+            self.memory = {}
+        return self.memory
 
     @property
     def client_capabilities(self) -> Object:
@@ -55,7 +79,8 @@ class Request:
     @property
     def log_level(self) -> str | None:
         if not self.revision.stateless:
-            return self.channel.session.log_level or "debug"
+            session = self.channel.session
+            return None if session.forgetful else session.log_level or "debug"
         return None if self.row.long_lived else self.meta.get(LOG_LEVEL_KEY)
 
     def arguments(self) -> Object:
@@ -75,6 +100,10 @@ class Request:
     def raise_for_client(self, error: BaseException) -> None:
         """If the client is meant to read this error, raises it in the form that it is sent."""
         cause, not_found = sole_cause(error), self.revision.resource_not_found
+        if (http := http_failure(cause)) is not None:
+            if http.status != 404 or "uri" not in self.params:
+                raise http.as_error() from error
+            cause = ResourceNotFoundError(http.detail)
         if isinstance(cause, ResourceNotFoundError):
             uri = self.params.get("uri")
             message = str(cause) or f"Resource not found: {quoted(uri)}"
@@ -89,10 +118,48 @@ class Request:
 
 def sole_cause(error: BaseException) -> BaseException:
     """What a task group wraps, if everything in it was meant for the client."""
-    public = (ToolError, MCPError, ResourceNotFoundError)
+    public = (ToolError, MCPError, ResourceNotFoundError, *_http_errors())
     while isinstance(error, ExceptionGroup) and error.split(public)[1] is None:
         error = error.exceptions[0]
     return error
+
+
+class HttpFailure(NamedTuple):
+    """An app's refusal, whose detail its author has meant for the caller."""
+
+    status: int
+    detail: str
+    retry_after: str = ""
+
+    def as_error(self) -> MCPError:
+        if self.status != 429:
+            return MCPError(_CODES.get(self.status, INTERNAL_ERROR), self.detail)
+        if self.retry_after.isdecimal():
+            return RateLimitError(int(self.retry_after), self.detail)
+        return Refusal(429, LIMIT_EXCEEDED, self.detail)
+
+
+def _http_errors() -> list[type[Exception]]:
+    """Whoever raises one of these has imported it."""
+    homes = {
+        "starlette.exceptions": "HTTPException",
+        "fastapi.exceptions": "RequestValidationError",
+    }
+    return [getattr(sys.modules[at], name) for at, name in homes.items() if at in sys.modules]
+
+
+def http_failure(error: Any) -> HttpFailure | None:
+    if not isinstance(error, tuple(_http_errors())):
+        return None
+    raised: Any = error
+    if not hasattr(raised, "status_code"):
+        # FastAPI's, such as for a header that a dependency needs.
+        problems = (f"{' '.join(map(str, e['loc']))}: {e['msg']}" for e in raised.errors())
+        return HttpFailure(422, "; ".join(problems))
+    headers = {name.lower(): value for name, value in (raised.headers or {}).items()}
+    detail = raised.detail
+    text = detail if isinstance(detail, str) else to_json(detail, serialize_unknown=True).decode()
+    return HttpFailure(raised.status_code, text, str(headers.get("retry-after", "")))
 
 
 class Channel(ABC):

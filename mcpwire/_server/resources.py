@@ -3,14 +3,17 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from mcpwire._protocol.framing import Object
 from mcpwire._push.watchers import Watcher
 from mcpwire._server.catalog import Catalog, CommonOptions, Entry
 from mcpwire._server.functions import BadArguments, Signature
+from mcpwire._server.listing import Lister, list_resources
+from mcpwire._server.needs import Need, refuse_needs
+from mcpwire._server.placement import OPEN, Placement
 from mcpwire._server.request import Request
 from mcpwire._server.results import guess_mime_type, resource_result
 from mcpwire._server.templates import Template, checked_uri
@@ -26,6 +29,7 @@ class ResourceOptions(CommonOptions, total=False):
     annotations: Annotations | Object
     size: int
     cache: CacheHint
+    list: Callable[..., Any]
 
 
 def _template_for(uri: str, signature: Signature) -> Template:
@@ -47,62 +51,114 @@ class Resource(Entry):
         hints = Annotations.model_validate(hints) if hints else None
         self.show(**{"uriTemplate" if self.template.names else "uri": uri})
         self.show(mimeType=self.mime_type, size=options.get("size"), annotations=hints)
+        self.lister = None
+        if (lister := options.get("list")) is not None:
+            if not self.template.names:
+                raise ValueError("list is for a template; a fixed resource is listed as it is")
+            self.lister = Lister(lister, self._thread).within(self.placement)
+
+    def enter(self, outer: Placement) -> None:
+        super().enter(outer)
+        self.lister = self.lister and self.lister.within(outer)
+
+    def needs(self) -> Iterator[Need]:
+        yield from super().needs()
+        yield from self.lister.needs() if self.lister else ()
+
+
+class _Watcher(NamedTuple):
+    template: Template
+    signature: Signature
+    function: Callable[..., Any]
+    placement: Placement
+
+
+def watcher_of(uri: str, function: Callable[..., Any]) -> _Watcher:
+    if not inspect.isasyncgenfunction(function):
+        raise TypeError("it must be an async generator, which yields at each change")
+    signature = Signature(function)
+    if signature.context_name is not None:
+        raise TypeError("it serves many clients, so it has no Context")
+    refuse_needs(function, "it serves many clients")
+    # A new callable, so that a running watcher is replaced even by the same function.
+    return _Watcher(
+        _template_for(uri, signature), signature, lambda **given: function(**given), OPEN
+    )
 
 
 class Resources:
     def __init__(self, changed: Callable[[], None]) -> None:
         self.fixed = Catalog[Resource]("resource", "resources", changed)
         self.templates = Catalog[Resource]("resource template", "resourceTemplates", changed)
-        self._watchers: dict[str, tuple[Template, Signature, Callable[..., Any]]] = {}
+        self._watchers: dict[str, _Watcher] = {}
 
     def catalog_for(self, uri: str) -> Catalog[Resource]:
         return self.templates if "{" in uri else self.fixed
 
-    def find(self, uri: str, request: Request) -> tuple[Resource, dict[str, str]] | None:
-        """The resource at `uri`, and its variables. Refuses a caller without its scopes."""
+    def _fitting(self, uri: str) -> Iterator[tuple[Resource, dict[str, str]]]:
         for spelling in (uri, _ESCAPED_BY_CLIENTS.sub(lambda found: unquote(found[0]), uri)):
-            if spelling in self.fixed.entries:
-                return self.fixed.get(spelling, request), {}
-        for resource in list(self.templates.entries.values()):
+            if (resource := self.fixed.entries.get(spelling)) is not None:
+                yield resource, {}
+        for resource in [*self.templates.entries.values()]:
             if (values := resource.template.match(uri)) is not None:
-                return self.templates.get(resource.key, request), values
+                yield resource, values
+
+    async def find(self, uri: str, request: Request) -> tuple[Resource, dict[str, str]] | None:
+        """The first resource at `uri` that exists for this caller, and its variables."""
+        for resource, values in self._fitting(uri):
+            if not resource.placement.rules or await resource.placement.shows(request):
+                return resource, values
         return None
+
+    async def placement_of(self, uri: str, request: Request) -> Placement | None:
+        """Of what a subscription to `uri` follows. None if that is hidden from this caller."""
+        if (found := await self.find(uri, request)) is not None:
+            return found[0].placement
+        if next(self._fitting(uri), None) is not None:
+            return None
+        watcher = next(self._watching(uri), None)
+        placement = OPEN if watcher is None else watcher[0].placement
+        return placement if await placement.shows(request) else None
+
+    async def list(self, request: Request) -> Object:
+        listers = [
+            (each.key, each.lister, each.mime_type)
+            for each in [*self.templates.entries.values()]
+            if each.lister is not None and await self.templates.usable(each, request)
+        ]
+        return await list_resources(request, self.fixed.list, listers)
 
     async def read(self, request: Request) -> Object:
         uri = checked_uri(request.params.get("uri"))
-        if (found := self.find(uri, request)) is None:
+        if (found := await self.find(uri, request)) is None:
             raise ResourceNotFoundError
         resource, values = found
-        contents = await resource.call(values, request, "values")
-        result = resource_result(uri, contents, resource.mime_type)
+        resource.placement.require_scopes(request)
+        shape = functools.partial(resource_result, uri, mime_type=resource.mime_type)
+        result = await resource.call(values, request, "values", shape)
         if resource.cache is not None:
             result |= {"ttlMs": resource.cache.ttl_ms, "cacheScope": resource.cache.scope}
         return result
 
-    def add_watcher(self, uri: str, function: Callable[..., Any]) -> Template:
-        if not inspect.isasyncgenfunction(function):
-            raise TypeError("it must be an async generator, which yields at each change")
-        if uri in self._watchers:
+    def add_watcher(self, watcher: _Watcher) -> Template:
+        if (uri := watcher.template.text) in self._watchers:
             raise ValueError(f"{uri!r} already has a watcher")
-        signature = Signature(function)
-        template = _template_for(uri, signature)
-        if signature.context_name is not None:
-            raise TypeError("it serves many clients, so it has no Context")
-        # A new callable, so that a running watcher is replaced even by the same function.
-        self._watchers[uri] = (template, signature, lambda **values: function(**values))
-        return template
+        self._watchers[uri] = watcher
+        return watcher.template
 
     def remove_watcher(self, uri: str) -> Template:
-        if uri not in self._watchers:
-            raise KeyError(f"No watcher of {uri!r} is registered")
-        return self._watchers.pop(uri)[0]
+        return self._watchers.pop(uri).template
 
-    def find_watcher(self, uri: str) -> Watcher | None:
+    def _watching(self, uri: str) -> Iterator[tuple[_Watcher, Object]]:
         exact = [self._watchers[uri]] if uri in self._watchers else []
-        for template, signature, function in (*exact, *self._watchers.values()):
-            if (values := template.match(uri)) is not None:
+        for watcher in (*exact, *self._watchers.values()):
+            if (values := watcher.template.match(uri)) is not None:
                 try:
-                    return functools.partial(function, **signature.bind(values, None))
+                    yield watcher, watcher.signature.bind(values, None)
                 except BadArguments:
                     continue
+
+    def find_watcher(self, uri: str) -> Watcher | None:
+        for watcher, values in self._watching(uri):
+            return functools.partial(watcher.function, **values)
         return None

@@ -8,8 +8,8 @@ from mcpwire._protocol.framing import Object
 from mcpwire._protocol.revisions import SUBSCRIPTION_KEY
 from mcpwire._protocol.topics import ACKNOWLEDGED, LIST_TOPICS, STATELESS_LIST_TOPICS
 from mcpwire._runtime.session import TOPIC
+from mcpwire._server.handlers import Handlers
 from mcpwire._server.request import Request
-from mcpwire._server.router import Handlers
 from mcpwire._server.templates import checked_uri
 from mcpwire._session.outbox import Feed
 
@@ -26,10 +26,10 @@ def _check_room(request: Request, wanted: int) -> None:
 
 async def subscribe(handlers: Handlers, request: Request) -> Object:
     uri, session = checked_uri(request.params.get("uri")), request.channel.session
-    await handlers.admit(uri, request)
+    followed = await handlers.admit(uri, request)
     if uri not in session.feed.topics:
         _check_room(request, 1)
-    await session.update({TOPIC + uri: "1"})
+    await session.update({TOPIC + uri: "1" if followed else None})
     return {}
 
 
@@ -62,11 +62,10 @@ async def listen(handlers: Handlers, pushes: bool, request: Request) -> Object:
     session.listens += 1
     session.listened_uris += weight
     try:
-        for uri in uris:
-            await handlers.admit(uri, request)
+        followed = [uri for uri in uris if await handlers.admit(uri, request)]
         outbox.send(framing.notification(ACKNOWLEDGED, {**tag, "notifications": agreed}))
         if pushes and not (runtime.closing or session.input_ended):
-            for topic in (*uris, *(STATELESS_LIST_TOPICS[kind] for kind in lists)):
+            for topic in (*followed, *(STATELESS_LIST_TOPICS[kind] for kind in lists)):
                 runtime.hub.add(feed, topic)
             runtime.listens[ending] = session
             # A cancellation silences the feed at once, a turn before this task hears of it.

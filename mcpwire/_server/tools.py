@@ -9,8 +9,10 @@ from mcpwire._log import logger
 from mcpwire._protocol.framing import EncodeError, Object
 from mcpwire._protocol.headers import check_mirrors, find_mirrors
 from mcpwire._server.catalog import Catalog, CommonOptions, Entry
+from mcpwire._server.failures import Failures, WholeResult
 from mcpwire._server.functions import BadArguments
-from mcpwire._server.request import Request, sole_cause
+from mcpwire._server.placement import Placement
+from mcpwire._server.request import Request, http_failure, sole_cause
 from mcpwire._server.results import Output, tool_failure
 from mcpwire.errors import MCPError, ResourceNotFoundError, ToolError
 from mcpwire.types import ToolAnnotations
@@ -27,6 +29,8 @@ class ToolOptions(CommonOptions, total=False):
 
 
 class Tool(Entry):
+    is_named = True
+
     def __init__(self, function: Callable[..., Any], options: ToolOptions) -> None:
         super().__init__(function, options, ToolOptions, options.get("input_schema"))
         schema, structured = self.signature.schema, options.get("structured_output")
@@ -35,26 +39,44 @@ class Tool(Entry):
         if self.timeout is not None and not self.timeout > 0:
             raise ValueError(f"timeout must be above 0, not {self.timeout}")
         self.mirrors = find_mirrors(schema)
-        if not _NAME.fullmatch(self.key):
-            raise ValueError(f"its name {self.key!r} must match {_NAME.pattern}")
+        self._check_name()
         hints = options.get("annotations")
         hints = ToolAnnotations.model_validate(hints) if hints else None
         self.show(inputSchema=schema, outputSchema=self.output.schema, annotations=hints)
 
+    def enter(self, outer: Placement) -> None:
+        super().enter(outer)
+        self._check_name()
+
+    def _check_name(self) -> None:
+        if not _NAME.fullmatch(self.key):
+            raise ValueError(f"its name {self.key!r} must match {_NAME.pattern}")
+
 
 class Tools(Catalog[Tool]):
+    def __init__(self, changed: Callable[[], None], failures: Failures) -> None:
+        super().__init__("tool", "tools", changed)
+        self._failures = failures
+
     async def call(self, request: Request) -> Object:
-        tool = self.get(request.params.get("name"), request)
+        name = request.params.get("name")
+        tool = self.entries.get(name) if type(name) is str else None
+        if tool is None or tool.restricted or request.runtime.settings.narrows_tools:
+            tool = await self.get(name, request)
         arguments = request.arguments()
         if tool.mirrors and request.source.mirrored:
             check_mirrors(request.source.headers, tool.mirrors, arguments)
         timeout = tool.timeout or request.runtime.limits.tool_timeout
         try:
-            work = tool.run(**tool.signature.bind(arguments, request))
-            value = await (within(timeout, work) if timeout else work)
-            return tool.output.result(value)
+            bound = tool.signature.bind(arguments, request)
+            if tool.injector is None:
+                work = tool.run(**bound)
+                return tool.output.result(await (within(timeout, work) if timeout else work))
+            work = tool.call_injected(bound, request, tool.output.result)
+            result: Object = await (within(timeout, work) if timeout else work)
+            return result
         except (Exception, SystemExit) as error:
-            return explain_failure(tool.key, error)
+            return explain_failure(tool.key, await self._failures.explain(error, request))
         except asyncio.CancelledError as error:
             if (asyncio.current_task() or request.channel.call.task).cancelling():
                 raise
@@ -76,6 +98,10 @@ def explain_failure(name: str, error: BaseException) -> Object:
     error = sole_cause(error)
     if isinstance(error, MCPError):
         raise error
+    if isinstance(error, WholeResult):
+        return error.result
+    if (http := http_failure(error)) is not None:
+        return tool_failure(http.detail or f"The tool {name} failed")
     if isinstance(error, ToolError | ResourceNotFoundError):
         bare = f"The tool {name} failed" if isinstance(error, ToolError) else "Not found"
         return tool_failure(str(error) or bare)

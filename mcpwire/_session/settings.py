@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -71,7 +71,7 @@ def _variable(name: str) -> str | None:
     return os.environ.get(f"MCPWIRE_{name.upper()}", "").strip() or None
 
 
-def as_tuple(given: str | Sequence[str]) -> tuple[str, ...]:
+def as_tuple(given: str | Iterable[str]) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given)
 
 
@@ -80,6 +80,17 @@ def _names(name: str, given: str | Sequence[str] | None = None) -> tuple[str, ..
         return as_tuple(given)
     text = _variable(name)
     return None if text is None else tuple(filter(None, map(str.strip, text.split(","))))
+
+
+def _flag(name: str, given: bool | None) -> bool:
+    if given is not None or (text := _variable(name)) is None:
+        return bool(given)
+    from pydantic import TypeAdapter
+
+    try:
+        return TypeAdapter(bool).validate_python(text)
+    except ValueError:
+        raise ValueError(f"MCPWIRE_{name.upper()} must be true or false, not {text!r}") from None
 
 
 def _verifier_from_environment() -> TokenVerifier | None:
@@ -114,6 +125,11 @@ class Settings:
         if auth is not None and self.verifier is None:
             raise ValueError("auth= needs a token_verifier=, MCPWIRE_TOKEN or MCPWIRE_JWKS_URL")
         self.auth = auth or AuthSettings(resource_server_url=_variable("resource_url"))
+        self.stateless_http = _flag("stateless_http", options.get("stateless_http"))
+        self.dependency_overrides: dict[Any, Any] = {}
+        # The app that the server was last mounted in, and what runs that mount's dependencies.
+        self.mounted_in: Any = None
+        self.guard: Any = None
 
     def narrow_tools(self, allowed: Sequence[str] | None, disallowed: Sequence[str] | None) -> None:
         if allowed is not None:

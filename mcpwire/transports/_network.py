@@ -1,8 +1,9 @@
 """The routes that the three network transports share: guards a request, and picks its transport."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from typing import TypeAlias
 
 from mcpwire._protocol import framing
 from mcpwire._protocol.codes import INVALID_REQUEST, Refusal, over_limit, shutting_down
@@ -15,6 +16,9 @@ from mcpwire.transports._http import Answer, HttpRequest, Response, Socket, bear
 from mcpwire.transports._sse import Sse
 from mcpwire.transports._streamable import Streamable
 from mcpwire.transports._websocket import upgrade
+
+# Runs a mount's dependencies, and gives the app's refusal if they have one.
+AppGuard: TypeAlias = Callable[[Runtime, HttpRequest], Awaitable[Response | None]]
 
 
 def routes(path: str, settings: Settings) -> dict[str, str]:
@@ -52,6 +56,9 @@ class Network:
             return (self._sse if suffix == "/messages" else self._streamable).post(request)
         if method is None:
             return upgrade(runtime, request)
+        if runtime.settings.stateless_http and not (suffix == "/sse" and runtime.bus.shared):
+            problem = f"With stateless_http there is no session and no stream, so no {method}"
+            raise Refusal(405, INVALID_REQUEST, problem, headers=[(b"allow", b"POST")])
         if suffix != "/messages" and b"mcp-session-id" in request.headers:
             if method == "GET":
                 return self._streamable.get(request)
@@ -68,8 +75,9 @@ class Network:
 class Rules:
     """What a driver calls: from a request to its answer."""
 
-    def __init__(self, runtimes: Runtimes) -> None:
+    def __init__(self, runtimes: Runtimes, app_guard: AppGuard | None) -> None:
         self._runtimes = runtimes
+        self._app_guard = app_guard
         # The last one used. There is one for each event loop that the app runs on.
         self._network: Network | None = None
 
@@ -90,7 +98,8 @@ class Rules:
                 network, loop = self._network, asyncio.get_running_loop()
                 if network is None or network.runtime.loop is not loop or network.runtime.closing:
                     network = self._network = await self._find_network()
-                answer = await network.answer(request)
+                refusal = self._app_guard and await self._app_guard(network.runtime, request)
+                answer = refusal or await network.answer(request)
         except MCPError as error:
             answer = _http.refusal(error, request.message)
         except _http.ClientGone:

@@ -96,9 +96,9 @@ def test_other_mistakes_name_the_function_too(register, function, reason):
         register(Server("test"))(function)
 
 
-def test_a_name_given_by_position_is_explained():
+def test_a_name_given_by_position_to_add_tool_is_explained():
     with pytest.raises(TypeError, match="by keyword"):
-        Server("test").tool("name")
+        Server("test").add_tool("name")
 
 
 WRITTEN = {

@@ -75,6 +75,8 @@ class Webhooks:
                 await self._terminate(kind.key, key, error)
             raise
         start = (await self._tail_of(selection.kind).log.read(after, max_age)).start
+        # A caller may be signed in by a way that was not known at the start, such as a test's.
+        self.deliver(kind.key)
         fresh = _new_webhook(request, key, start, after)
         await self._make_room(fresh, signing_key, ttl)
         table = webhooks_table(kind.key)

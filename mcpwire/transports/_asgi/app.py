@@ -15,7 +15,7 @@ from mcpwire._runtime.runtime import Runtimes
 from mcpwire.transports import _http
 from mcpwire.transports._http import HttpRequest, Location, Response, Socket, Stream
 from mcpwire.transports._http.bearer import WELL_KNOWN
-from mcpwire.transports._network import Rules, routes
+from mcpwire.transports._network import AppGuard, Rules, routes
 from mcpwire.transports._websocket import POLICY_VIOLATION
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 Started = Callable[[], object]
 
 
-_JSON, _EMPTY = (b"content-type", _http.JSON), (b"content-length", b"0")
+_EMPTY = (b"content-length", b"0")
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache, no-transform"),
@@ -32,8 +32,9 @@ _STREAM_HEADERS = [
 ]
 
 
-class _Request(HttpRequest):
+class AsgiRequest(HttpRequest):
     scope: Scope
+    _peeked: bytes | None = None
 
     def __init__(self, scope: Scope, receive: Receive, suffix: str) -> None:
         self.scope, self._receive, self.suffix = scope, receive, suffix
@@ -53,6 +54,8 @@ class _Request(HttpRequest):
         return Location(secure, self.scope.get("root_path", ""), route_path(self.scope))
 
     async def body(self, limit: int) -> bytes:
+        if self._peeked is not None:
+            return self._peeked
         chunks, size = [], 0
         while (event := await self._receive())["type"] == "http.request":
             chunks.append(chunk := event.get("body", b""))
@@ -61,6 +64,10 @@ class _Request(HttpRequest):
             if not event.get("more_body"):
                 return b"".join(chunks)
         raise _http.ClientGone
+
+    async def peek(self, limit: int) -> bytes:
+        self._peeked = await self.body(limit) if self.method == "POST" else b""
+        return self._peeked
 
     async def disconnected(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
@@ -79,13 +86,13 @@ def route_path(scope: Scope) -> str:
 class Driver:
     """The ASGI app of one route. It presents each request to the rules, and sends their answer."""
 
-    def __init__(self, runtimes: Runtimes, suffix: str) -> None:
-        self._rules = Rules(runtimes)
+    def __init__(self, runtimes: Runtimes, suffix: str, guard: AppGuard | None) -> None:
+        self._rules = Rules(runtimes, guard)
         self._settings = runtimes.settings
         self._suffix = suffix
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = _Request(scope, receive, self._suffix)
+        request = AsgiRequest(scope, receive, self._suffix)
         scope[MARK] = True
         try:
             answer = await self._rules.answer(request)
@@ -127,7 +134,7 @@ async def respond(response: Response, scope: Scope, receive: Receive, send: Send
     status, body = response.status, response.body
     # A list, because middleware adds to it.
     if body:
-        headers = [_JSON, (b"content-length", b"%d" % len(body)), *response.headers]
+        headers = [response.content_type, (b"content-length", b"%d" % len(body)), *response.headers]
     else:
         headers = [*response.headers] if status == 204 else [_EMPTY, *response.headers]
     await send({"type": "http.response.start", "status": status, "headers": headers})
@@ -178,9 +185,9 @@ async def _converse(socket: Socket, scope: Scope, receive: Receive, send: Send) 
                 await send({"type": "websocket.close", "code": code, "reason": reason})
 
 
-def _drivers(runtimes: Runtimes, path: str) -> dict[str, Driver]:
+def _drivers(runtimes: Runtimes, path: str, guard: AppGuard | None = None) -> dict[str, Driver]:
     suffixes = routes(path, runtimes.settings)
-    return {exact: Driver(runtimes, suffix) for exact, suffix in suffixes.items()}
+    return {exact: Driver(runtimes, suffix, guard) for exact, suffix in suffixes.items()}
 
 
 class App:
@@ -199,6 +206,18 @@ class App:
         path = route_path(scope) if scope.get("root_path") else scope["path"]
         if driver := self._drivers.get(path.removesuffix("/")):
             return driver.__call__(scope, receive, send)
+        if self._runtimes.custom_routes and scope["type"] == "http":
+            return self._custom(scope, receive, send)
+        return self._not_found(scope, receive, send)
+
+    def _custom(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        from starlette.middleware.exceptions import ExceptionMiddleware
+        from starlette.routing import Router
+
+        router = Router(self._runtimes.custom_routes, default=self._not_found)
+        return ExceptionMiddleware(router)(scope, receive, send)
+
+    def _not_found(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         error = bad_request(f"Nothing is here. The MCP endpoint is {self._path}", 404)
         refuse = respond if scope["type"] == "http" else deny
         return refuse(_http.refusal(error), scope, receive, send)
@@ -229,11 +248,18 @@ async def _serving(runtimes: Runtimes) -> AsyncIterator[None]:
             await runtime.drain()
 
 
-def mount(runtimes: Runtimes, app: "Starlette", path: str) -> None:
+def mount(
+    runtimes: Runtimes,
+    app: "Starlette",
+    path: str,
+    guard: AppGuard | None,
+    starting: Callable[[], contextlib.AbstractContextManager[None]],
+) -> None:
+    """`starting` is held while the app's own lifespan begins."""
     from starlette.routing import BaseRoute, Route, WebSocketRoute
 
     added: list[BaseRoute] = []
-    for exact, driver in _drivers(runtimes, path).items():
+    for exact, driver in _drivers(runtimes, path, guard).items():
         for each in filter(None, (exact, exact + "/")):
             added.append(Route(each, driver, include_in_schema=False))
             if WELL_KNOWN not in each:
@@ -244,7 +270,10 @@ def mount(runtimes: Runtimes, app: "Starlette", path: str) -> None:
 
     @contextlib.asynccontextmanager
     async def lifespan(app: Any) -> AsyncIterator[Any]:
-        async with outer(app) as state, _serving(runtimes):
+        async with contextlib.AsyncExitStack() as stack:
+            with starting():
+                state = await stack.enter_async_context(outer(app))
+            await stack.enter_async_context(_serving(runtimes))
             yield state
 
     app.router.lifespan_context = lifespan

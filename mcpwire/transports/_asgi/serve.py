@@ -1,5 +1,6 @@
 """Runs the ASGI app on uvicorn, with settings that suit it."""
 
+import asyncio
 import functools
 import math
 import signal
@@ -32,6 +33,36 @@ def serve(runtimes: Runtimes, host: str, port: int, path: str) -> None:
 def run(
     runtimes: Runtimes, listener: socket.socket, path: str, started: Started | None = None
 ) -> None:
+    process.run(_serve_or_exit(_server(runtimes, listener, path, started), listener))
+
+
+async def _serve_or_exit(server: uvicorn.Server, listener: socket.socket) -> None:
+    await server.serve([listener])
+    if not server.started:
+        # uvicorn has logged why. Its later releases exit with this status themselves.
+        sys.exit(3)
+
+
+async def serve_async(runtimes: Runtimes, host: str, port: int, path: str) -> None:
+    with listen(host, port, runtimes.settings.limits) as listener:
+        # Held here, so that a lifespan that fails raises its own exception to the caller.
+        async with runtimes.running() as runtime:
+            server = _server(runtimes, listener, path, None)
+            serving = asyncio.create_task(server.serve([listener]))
+            try:
+                await asyncio.shield(serving)
+            except asyncio.CancelledError:
+                try:
+                    await asyncio.shield(runtime.drain())
+                finally:
+                    server.should_exit = True
+                    await serving
+                raise
+
+
+def _server(
+    runtimes: Runtimes, listener: socket.socket, path: str, started: Started | None
+) -> uvicorn.Server:
     started = started or functools.partial(announce, runtimes, listener, path)
     limits = runtimes.settings.limits
     route: Callable[..., Awaitable[None]] = App(runtimes, path, started).route
@@ -60,16 +91,10 @@ def run(
         **tuning.options(),
     )
     proxied = ProxyHeadersMiddleware(route, config.forwarded_allow_ips)
-    process.run(_Uvicorn(config).serve([listener]))
+    return _Uvicorn(config)
 
 
 class _Uvicorn(uvicorn.Server):
-    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().serve(sockets)
-        if not self.started:
-            # uvicorn has logged why. Its later releases exit with this status themselves.
-            sys.exit(3)
-
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # Unlike uvicorn's own, this does not raise the signal again: a clean stop exits with 0.
         self.force_exit = self.should_exit and sig == signal.SIGINT

@@ -17,7 +17,7 @@ from mcpwire._protocol.framing import Object
 from mcpwire._runtime.runtime import Runtime
 from mcpwire._runtime.source import Source
 from mcpwire._session.outbox import Write
-from mcpwire.errors import MCPError
+from mcpwire.errors import MCPError, RateLimitError
 
 HeaderList: TypeAlias = Sequence[tuple[bytes, bytes]]
 # Takes SSE events. No bytes at all ask for a keep-alive.
@@ -62,7 +62,15 @@ class HttpRequest(Source, ABC):
         """Raises `too_large` past the limit, or ClientGone."""
 
     @abstractmethod
+    async def peek(self, limit: int) -> bytes:
+        """The body, which `body` can still give afterwards."""
+
+    @abstractmethod
     async def disconnected(self) -> None: ...
+
+    @property
+    def lasting(self) -> bool:  # type: ignore[override]
+        return self.method is None
 
     def mount_point(self) -> str:
         """The endpoint's path as the client sees it, proxy prefix included."""
@@ -73,11 +81,11 @@ class HttpRequest(Source, ABC):
 @dataclass(slots=True)
 class Response:
     status: int
-    # JSON, or nothing.
     body: bytes = b""
     headers: HeaderList = ()
     # Work that goes on once the client has the whole answer.
     then: Callable[[], Awaitable[None]] | None = None
+    content_type: tuple[bytes, bytes] = (b"content-type", JSON)
 
 
 @dataclass(slots=True)
@@ -103,8 +111,14 @@ class Socket:
 
 def refusal(error: MCPError, message: Object | None = None) -> Response:
     request_id = framing.id_of(message) if message and "method" in message else None
-    status, headers = (error.status, error.headers) if isinstance(error, Refusal) else (400, ())
+    status, headers = own_status(error) or (400, ())
     return Response(status, framing.error(request_id, error), headers)
+
+
+def own_status(error: MCPError) -> tuple[int, HeaderList] | None:
+    if isinstance(error, RateLimitError):
+        return 429, [(b"retry-after", b"%d" % error.retry_after)]
+    return (error.status, error.headers) if isinstance(error, Refusal) else None
 
 
 def events(batch: Iterable[bytes]) -> bytes:

@@ -31,6 +31,10 @@ async def authenticate(
         logger.error("The token verifier raised %s", type(error).__name__)
         logger.debug("The token verifier's traceback", exc_info=True)
         raise unavailable("The token could not be checked") from None
+    return accepted(token, request, settings)
+
+
+def accepted(token: AccessToken | None, request: HttpRequest, settings: Settings) -> AccessToken:
     if token is None or (token.expires_at is not None and token.expires_at <= time.time()):
         headers = challenge(request, settings, "invalid_token")
         raise Refusal(401, FORBIDDEN, "The token is invalid or has expired", headers=headers)

@@ -9,7 +9,7 @@ from mcpwire._protocol.headers import Headers
 from mcpwire._session.settings import Settings
 from mcpwire.transports._http import HeaderList, HttpRequest
 
-_EXPOSED = b"Mcp-Session-Id, MCP-Protocol-Version, WWW-Authenticate"
+_EXPOSED = b"Mcp-Session-Id, MCP-Protocol-Version, WWW-Authenticate, Retry-After"
 _ALLOWED = (
     b"Accept, Authorization, Content-Type, Last-Event-ID, "
     b"MCP-Protocol-Version, Mcp-Session-Id, Mcp-Method, Mcp-Name"

@@ -10,7 +10,7 @@ from mcpwire._protocol.framing import Object
 from mcpwire._protocol.revisions import FIRST
 from mcpwire._runtime.runtime import Runtime
 from mcpwire._runtime.session import Session
-from mcpwire._runtime.source import Source
+from mcpwire._runtime.source import Caller, Source
 from mcpwire._session.outbox import Pump
 from mcpwire.auth import AccessToken
 from mcpwire.errors import MCPError
@@ -40,6 +40,9 @@ class Sse:
         # The prefix tells any process where a POST belongs.
         session_id = f"{runtime.bus.node}.{secrets.token_urlsafe(24)}"
         endpoint = f"{quote(request.mount_point())}/messages?session_id={session_id}"
+        if request.query:
+            # As on the other transports, each call comes with the query that the client gave.
+            endpoint += "&" + quote(request.query, safe="%&=+/:@,;?!$'()*")
 
         async def produce(write: WriteEvents) -> bool:
             await write(f"event: endpoint\ndata: {endpoint}\n\n".encode())
@@ -70,6 +73,7 @@ class Sse:
                 "message": message,
                 "headers": headers,
                 "token": request.token and _token_fields(request.token),
+                "user": _user_fields(request.caller) if request.caller.by_app else None,
             }
             try:
                 await runtime.bus.ask(node, Op.SSE, forwarded)
@@ -79,7 +83,7 @@ class Sse:
 
     def _deliver(self, session_id: str, message: Any, source: Source) -> None:
         session, opener = self._streams.get(session_id, (None, source))
-        mine = opener.caller is source.caller or opener.caller.identity == source.caller.identity
+        mine = opener.caller is source.caller or source.caller.may_use(opener.caller.identity)
         if session is None or session.closed or not mine:
             raise _unknown_session()
         outbox = session.outbox
@@ -97,8 +101,14 @@ class Sse:
         source.scope = {**(opener.scope or {}), "method": "POST", "headers": headers}
         if payload["token"]:
             source.identify(AccessToken(**payload["token"]))
+        if user := payload.get("user"):
+            source.caller = Caller(**user, signed_in=True, by_app=True)
         self._deliver(payload["session"], payload["message"], source)
         return {}
+
+
+def _user_fields(caller: Caller) -> Object:
+    return {"subject": caller.subject, "client_id": caller.client_id, "scopes": [*caller.scopes]}
 
 
 def _token_fields(token: AccessToken) -> Object:

@@ -9,7 +9,7 @@ from typing import Any
 
 from mcpwire._backends.bus import NodeGone, Op
 from mcpwire._protocol import framing, revisions
-from mcpwire._protocol.codes import STATELESS_STATUS, Refusal, bad_request
+from mcpwire._protocol.codes import STATELESS_STATUS, bad_request
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.headers import Headers, check_standard
 from mcpwire._runtime.runtime import Runtime
@@ -74,13 +74,13 @@ class Exchange(Outbox):
     def acknowledgement(self) -> Response:
         """For a POST that holds no request."""
         response = Response(202) if self.error is None else _http.refusal(self.error)
-        if self.request.mirrored:
+        if isinstance(self.session, _OneRequest):
             # With no session, a notification's handler lasts only as long as its POST.
             response.then = lambda: self.session.wait_below(1)
         return response
 
     def hang_up(self) -> None:
-        if self.streams:
+        if self.streams and not self.session.forgetful:
             self._hung_up = True
             self.wake()
             if self._pump is not None:
@@ -105,8 +105,8 @@ class Exchange(Outbox):
         if isinstance(error, InsufficientScope):
             request, settings = self.request, self.session.runtime.settings
             return 403, bearer.challenge(request, settings, "insufficient_scope", error.scopes)
-        if isinstance(error, Refusal):
-            return error.status, error.headers
+        if (own := _http.own_status(error)) is not None:
+            return own
         return STATELESS_STATUS.get(error.code, 200) if self.request.mirrored else 200, ()
 
     async def _write_one_event(self, write: _http.WriteEvents) -> bool:
@@ -212,6 +212,8 @@ class Streamable:
             self._runtime.sessions.add(alone)
             request.cleanups.append(alone.leave)
             exchange = Exchange(alone, request, accepted)
+        elif self._runtime.settings.stateless_http:
+            exchange = Exchange(self._forgetful_session(request), request, accepted)
         elif method == "initialize":
             exchange = self._open_session(request, accepted)
         elif b"mcp-session-id" in headers:
@@ -238,6 +240,13 @@ class Streamable:
         self._directory.keep_busy(session, request)
         name = f"{self._runtime.bus.node}.{next(self._stream_numbers)}"
         return await exchange.in_time(session.replay, name)
+
+    def _forgetful_session(self, request: HttpRequest) -> Session:
+        session = _OneRequest(self._runtime, self._nowhere)
+        session.revision, session.forgetful = _header_revision(request.headers), True
+        self._runtime.sessions.add(session)
+        request.cleanups.append(session.leave)
+        return session
 
     def _open_session(self, request: HttpRequest, accepted: _http.Accepts) -> Exchange:
         session = self._directory.new(request)

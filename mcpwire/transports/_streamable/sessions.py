@@ -19,6 +19,8 @@ from mcpwire.transports._http import HttpRequest
 from mcpwire.transports._streamable.replay import Replay
 
 OWNER = "owner"
+# An owner whom the app has signed in. A release that does not know this field takes them as nobody.
+USER = "user"
 # Set once a GET stream has been opened.
 STREAMED = "streamed"
 
@@ -31,6 +33,7 @@ class HttpSession(Session):
     # The GET stream's.
     pump: Pump | None = None
     streamed = False
+    user = ""
 
     def __init__(self, runtime: Runtime, session_id: str, owner: str) -> None:
         super().__init__(runtime)
@@ -55,7 +58,11 @@ class HttpSession(Session):
     @property
     def record(self) -> Record:
         fields = {OWNER: self.owner, CLIENT: self._client_field}
-        optional = {LEVEL: self.log_level, STREAMED: "1" if self.streamed else None}
+        optional = {
+            USER: self.user,
+            LEVEL: self.log_level,
+            STREAMED: "1" if self.streamed else None,
+        }
         topics = {TOPIC + topic: "1" for topic in self.feed.topics}
         return fields | {key: value for key, value in optional.items() if value} | topics
 
@@ -75,6 +82,7 @@ class HttpSession(Session):
     def apply(self, changes: Changes) -> None:
         super().apply(changes)
         self._client_field = changes.get(CLIENT) or self._client_field
+        self.user = changes.get(USER) or self.user
         self.streamed = self.streamed or STREAMED in changes
 
     def follow(self, *, wanted: bool) -> None:
@@ -97,7 +105,8 @@ class Directory:
         runtime.spawn(self._sweep())
 
     def new(self, request: HttpRequest) -> HttpSession:
-        session = self._add(secrets.token_urlsafe(24), request.caller.identity)
+        session = self._add(secrets.token_urlsafe(24), request.caller.token_identity)
+        session.user = request.caller.app_identity
         session.saw_everything = not self._runtime.bus.shared
         return session
 
@@ -118,16 +127,16 @@ class Directory:
     async def find(self, request: HttpRequest) -> HttpSession:
         """Anyone but the session's owner gets the same answer as for no session at all."""
         session_id = request.headers[b"mcp-session-id"].decode("latin-1")
-        session = self.live.get(session_id)
+        session, caller = self.live.get(session_id), request.caller
         if session is None:
             record = await self._store.load(session_id)
-            if record is None or record[OWNER] != request.caller.identity:
+            if record is None or not caller.may_use(record.get(USER) or record[OWNER]):
                 raise unknown_session()
             if (session := self.live.get(session_id)) is None:
                 session = self._add(session_id, record[OWNER])
                 session.stored = True
                 session.apply(record)
-        elif session.owner != request.caller.identity:
+        elif not caller.may_use(session.user or session.owner):
             raise unknown_session()
         elif not await self._store.touch(session_id):
             if not session.busy:
@@ -137,6 +146,8 @@ class Directory:
             await self._store.create(session_id, session.record)
         if session.closed and not self._runtime.closing:
             raise unknown_session()
+        if caller.by_app and not (session.user or session.owner):
+            await session.update({USER: caller.identity})
         self._used(session)
         return session
 

@@ -1,7 +1,7 @@
-"""What a server answers: a table of handlers, which a router fills from its entries."""
+"""What a server answers: a table of handlers, and the one that catalogs of entries fill."""
 
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from pydantic import ValidationError
@@ -11,11 +11,15 @@ from mcpwire._protocol.codes import FORBIDDEN, bad_params, quoted
 from mcpwire._protocol.framing import Object, from_model
 from mcpwire._protocol.topics import LIST_TOPICS
 from mcpwire._push.watchers import Watcher
-from mcpwire._server.catalog import unknown
+from mcpwire._server.catalog import Catalog, Entry, unknown
+from mcpwire._server.failures import Failures
+from mcpwire._server.hooks import Hook
+from mcpwire._server.placement import OPEN, Placement
 from mcpwire._server.prompts import Prompts
 from mcpwire._server.request import Handler, Request
 from mcpwire._server.resources import Resources
 from mcpwire._server.schemas import describe
+from mcpwire._server.templates import MAX_URI_LENGTH
 from mcpwire._server.tools import Tools
 from mcpwire.errors import MCPError
 
@@ -31,8 +35,15 @@ class Handlers:
         # What is in this table is also what the server declares.
         self.methods: dict[str, Handler] = {}
         self.notifications: dict[str, Callable[[Request], Awaitable[Any]]] = {}
-        self.subscription_hooks: list[Callable[[str, Request], Awaitable[bool | None]]] = []
-        self.completer: Callable[..., Awaitable[Any]] | None = None
+        # Each of these is for the entries that its placement holds.
+        self.subscription_hooks: list[
+            tuple[Callable[[Request, str], Awaitable[Any]], Placement]
+        ] = []
+        self.completers: list[tuple[Hook, Placement]] = []
+        self.failures = Failures(self.locate)
+        # Of custom methods, and by the start of the methods whose "name" is a catalog's.
+        self.placements: dict[str, Placement] = {}
+        self.catalogs: dict[str, Catalog[Any]] = {}
         # What extensions declare to stateless clients, and their lists that announce changes.
         self.extension_capabilities: Object = {}
         self.extension_lists: list[str] = []
@@ -66,8 +77,14 @@ class Handlers:
             context = None if context is None else types.CompletionContext.model_validate(context)
         except ValidationError as error:
             raise bad_params(f"Invalid {error.title}: {describe(error)}") from None
-        field = self.schema_of(ref, request).get("properties", {}).get(argument.name, {})
-        found = await self.completer(ref, argument, context) if self.completer else None
+        entry = await self.entry_for(ref, request)
+        placement = OPEN if entry is None else entry.placement
+        await placement.run_guards(request)
+        field = entry.signature.schema["properties"].get(argument.name, {}) if entry else {}
+        found = None
+        for completer, place in sorted(self.completers, key=lambda each: -len(each[1].path)):
+            if found is None and place.holds(placement):
+                found = await completer(request, _as_known_in(place, ref), argument, context)
         if found is None:
             typed = argument.value.casefold()
             choices = map(str, field.get("enum", ()))
@@ -80,55 +97,101 @@ class Handlers:
             completion |= {"values": found.values[:_MAX_SUGGESTIONS], "hasMore": True}
         return {"completion": completion}
 
-    def schema_of(self, ref: Reference, request: Request) -> Object:
-        """Of the arguments of what `ref` names. Refuses one that is unknown or not the caller's."""
-        return {}
+    async def entry_for(self, ref: Reference, request: Request) -> Entry | None:
+        """Refuses one that is unknown or not the caller's."""
+        return None
 
-    async def admit(self, uri: str, request: Request) -> None:
-        """Raises to refuse a subscription."""
-        for hook in self.subscription_hooks:
-            if await hook(uri, request) is False:
+    async def admit(self, uri: str, request: Request) -> bool:
+        """Raises to refuse a subscription. False lets it stand and never tells it of a change."""
+        await self._ask_hooks(uri, request, OPEN)
+        return True
+
+    async def _ask_hooks(self, uri: str, request: Request, placement: Placement) -> None:
+        for hook, place in self.subscription_hooks:
+            if place.holds(placement) and await hook(request, uri) is False:
                 raise MCPError(FORBIDDEN, f"The subscription to {quoted(uri)} was refused")
+
+    async def locate(self, request: Request) -> Sequence[Placement]:
+        """The placements of what a request names, as far as that exists for its caller."""
+        if (placement := self.placements.get(request.method)) is not None:
+            return [placement] if await placement.shows(request) else []
+        catalog = self.catalogs.get(request.method.partition("/")[0])
+        if catalog is None or request.method.endswith("/list"):
+            return []
+        entry = await catalog.find(request.params.get("name"), request)
+        return [] if entry is None else [entry.placement]
 
     def find_watcher(self, uri: str) -> Watcher | None:
         return None
 
 
-class Router(Handlers):
+def _as_known_in(place: Placement, ref: Reference) -> Reference:
+    if isinstance(ref, types.PromptReference) and place.prefix:
+        return ref.model_copy(update={"name": ref.name.removeprefix(place.prefix)})
+    return ref
+
+
+class Catalogs(Handlers):
     """Tools, resources and prompts. It calls `changed` with the topic of a list that changes."""
 
     def __init__(self, changed: Callable[[str], None]) -> None:
         super().__init__()
         notify = {kind: functools.partial(changed, topic) for kind, topic in LIST_TOPICS.items()}
-        self.tools = Tools("tool", "tools", notify["tools"])
+        self.tools = Tools(notify["tools"], self.failures)
         self.prompts = Prompts("prompt", "prompts", notify["prompts"])
         self.resources = Resources(notify["resources"])
+        self.catalogs |= {"tools": self.tools, "prompts": self.prompts}
         self.methods |= {
             "tools/list": self.tools.list,
             "tools/call": self.tools.call,
             "prompts/list": self.prompts.list,
             "prompts/get": self.prompts.render,
-            "resources/list": self.resources.fixed.list,
+            "resources/list": self.resources.list,
             "resources/templates/list": self.resources.templates.list,
             "resources/read": self.resources.read,
             "completion/complete": self.complete,
         }
 
-    def schema_of(self, ref: Reference, request: Request) -> Object:
+    async def entry_for(self, ref: Reference, request: Request) -> Entry:
         if isinstance(ref, types.PromptReference):
-            return self.prompts.get(ref.name, request).signature.schema
-        return self.resources.catalog_for(ref.uri).get(ref.uri, request).signature.schema
+            return await self.prompts.get(ref.name, request)
+        return await self.resources.catalog_for(ref.uri).get(ref.uri, request)
 
-    async def admit(self, uri: str, request: Request) -> None:
-        self.resources.find(uri, request)
-        await super().admit(uri, request)
+    async def admit(self, uri: str, request: Request) -> bool:
+        placement = await self.resources.placement_of(uri, request)
+        if placement is not None:
+            placement.require_scopes(request)
+            await placement.run_guards(request)
+        # A URI that names nothing can be subscribed to, so a refusal would give a hidden one away.
+        await self._ask_hooks(uri, request, placement or OPEN)
+        return placement is not None
+
+    async def locate(self, request: Request) -> Sequence[Placement]:
+        method, params, uris = request.method, request.params, None
+        if method == "completion/complete" and type(ref := params.get("ref")) is dict:
+            is_prompt, uri = ref.get("type") == "ref/prompt", ref.get("uri")
+            catalog: Catalog[Any] = (
+                self.prompts if is_prompt else self.resources.catalog_for(str(uri))
+            )
+            entry = await catalog.find(ref.get("name") if is_prompt else uri, request)
+            return [] if entry is None else [entry.placement]
+        if method in ("resources/read", "resources/subscribe"):
+            uris = [params.get("uri")]
+        elif method == "subscriptions/listen" and type(params.get("notifications")) is dict:
+            uris = params["notifications"].get("resourceSubscriptions")
+        if type(uris) is not list:
+            return await super().locate(request)
+        # What is left out here is refused by the handler.
+        uris = uris[: request.runtime.limits.max_subscriptions]
+        valid = [uri for uri in uris if type(uri) is str and len(uri) <= MAX_URI_LENGTH]
+        return [*filter(None, [await self.resources.placement_of(uri, request) for uri in valid])]
 
     def find_watcher(self, uri: str) -> Watcher | None:
         return self.resources.find_watcher(uri)
 
 
 async def without_hidden_tools(handler: Handler, request: Request) -> Object:
-    """Applies the tool patterns to a handler whose tools, and their pages, are not a router's."""
+    """Applies the tool patterns to a handler whose tools, and their pages, are not a catalog's."""
     settings, name = request.runtime.settings, request.params.get("name")
     if not settings.narrows_tools or request.method not in ("tools/call", "tools/list"):
         return await handler(request)

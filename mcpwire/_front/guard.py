@@ -1,0 +1,123 @@
+"""A mount's dependencies: they run for each HTTP request, and may say who its caller is."""
+
+import asyncio
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from starlette.authentication import BaseUser
+from starlette.middleware.exceptions import ExceptionMiddleware
+from starlette.types import Message
+
+from mcpwire._front.users import identify_user
+from mcpwire._log import logger
+from mcpwire._protocol.codes import FORBIDDEN, Refusal, over_limit
+from mcpwire._protocol.methods import CUSTOM
+from mcpwire._runtime.runtime import Runtime
+from mcpwire._runtime.session import Session
+from mcpwire._runtime.source import Source
+from mcpwire._server.asking import LiveChannel
+from mcpwire._server.connection import Body, app_of, connection_of
+from mcpwire._server.needs import Dependency
+from mcpwire._server.request import Request, http_failure
+from mcpwire._server.solving import Injector
+from mcpwire._session.peer import Call
+from mcpwire.auth import AccessToken
+from mcpwire.errors import MCPError, ToolError
+from mcpwire.transports._http import ClientGone, HttpRequest, Response
+
+
+class Guard:
+    def __init__(self, dependencies: Sequence[Dependency], identify: bool | None) -> None:
+        self._injector = Injector((), {str(at): each for at, each in enumerate(dependencies)}, True)
+        self._takes_user = identify is not False
+        self._warns = identify is None
+
+    async def __call__(self, runtime: Runtime, source: HttpRequest) -> Response | None:
+        """The app's own refusal, or None. Teardown is over before a stream begins."""
+        request = _stand_in(runtime, source)
+        body = functools.partial(_body_of, runtime, source)
+        try:
+            await self._run(request, body)
+        except ToolError as error:
+            raise Refusal(403, FORBIDDEN, str(error) or "Forbidden") from None
+        except (MCPError, ClientGone):
+            raise
+        except Exception as error:
+            return await _as_the_app_answers(error, request, body)
+        if source.caller.signed_in:
+            self._warns = False
+        elif self._warns:
+            self._warns = False
+            logger.warning(
+                "No dependency of mount() named the caller, so one user can use another's session. "
+                "Return an AccessToken from one, or write identify=False if that is meant"
+            )
+        source.still_welcome = functools.partial(self._passes_again, runtime)
+        return None
+
+    async def _run(self, request: Request, body: Body) -> None:
+        source, scope = request.source, request.source.scope or {}
+        if self._takes_user and source.token is None and "user" in scope:
+            identify_user(source, scope["user"], scope.get("auth"))
+            request.caller = source.caller
+
+        async def take_caller(values: dict[str, Any]) -> None:
+            for value in values.values():
+                if isinstance(value, AccessToken):
+                    source.identify(value, by_app=True)
+                elif self._takes_user and isinstance(value, BaseUser):
+                    identify_user(source, value, None)
+
+        await self._injector.solve(request, take_caller, body)
+
+    async def _passes_again(self, runtime: Runtime, source: Source) -> bool:
+        assert isinstance(source, HttpRequest)
+        try:
+            await self._run(
+                _stand_in(runtime, source), functools.partial(_body_of, runtime, source)
+            )
+        except Exception as error:
+            # An app whose database is down has revoked nothing.
+            http = http_failure(error)
+            return http.status >= 429 if http else not isinstance(error, ToolError)
+        return True
+
+
+def _stand_in(runtime: Runtime, source: Source) -> Request:
+    """No MCP request has been read yet, so a Context here has no method and cannot answer."""
+    session = Session(runtime)
+    call = Call(None, "", {}, session.outbox, session.outbox.reply, source, done=True)
+    channel = LiveChannel(session, call)
+    return Request(runtime, "", CUSTOM, {}, {}, session.revision, source, source.caller, channel)
+
+
+async def _body_of(runtime: Runtime, source: HttpRequest) -> bytes:
+    limits = runtime.limits
+    try:
+        async with asyncio.timeout(limits.body_timeout):
+            return await source.peek(limits.max_message_bytes)
+    except TimeoutError:
+        slow = over_limit("The body came too slowly", "body_timeout", limits.body_timeout, 408)
+        raise slow from None
+
+
+async def _as_the_app_answers(error: Exception, request: Request, body: Body) -> Response:
+    """Raises an exception for which the app has no handler of its own class."""
+    sent: list[Message] = []
+
+    async def fail(*_: object) -> None:
+        raise error
+
+    async def keep(message: Message) -> None:
+        sent.append(message)
+
+    known = getattr(app_of(request), "exception_handlers", {})
+    handlers = {key: each for key, each in known.items() if key not in (500, Exception)}
+    await ExceptionMiddleware(fail, handlers)(*connection_of(request, body), keep)
+    headers = [(name, value) for name, value in sent[0]["headers"] if name != b"content-length"]
+    kind = next((each for each in headers if each[0] == b"content-type"), None)
+    content = b"".join(message.get("body", b"") for message in sent[1:])
+    response = Response(sent[0]["status"], content, [each for each in headers if each != kind])
+    response.content_type = kind or response.content_type
+    return response

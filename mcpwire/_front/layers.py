@@ -1,0 +1,70 @@
+"""Turns a router's registrations into handlers and middleware that keep to that router."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from mcpwire._protocol.codes import METHOD_NOT_FOUND, quoted
+from mcpwire._protocol.framing import Object
+from mcpwire._server.context import Context, own_request_of
+from mcpwire._server.definition import CallNext, Middleware
+from mcpwire._server.failures import Locate
+from mcpwire._server.hooks import Hook
+from mcpwire._server.placement import Placement
+from mcpwire._server.request import Request
+from mcpwire.errors import MCPError
+
+
+async def answer_method(hook: Hook, placement: Placement, request: Request) -> Object:
+    if not await placement.shows(request):
+        raise MCPError(METHOD_NOT_FOUND, f"Method not found: {quoted(request.method)}")
+    placement.require_scopes(request)
+    result = await hook(request)
+    if isinstance(result, BaseModel):
+        return result.model_dump(mode="json", by_alias=True)
+    return dict(result or {})
+
+
+async def hear_notification(hook: Hook, placement: Placement, request: Request) -> None:
+    scopes = placement.scopes
+    if (not scopes or request.has_scopes(scopes)) and await placement.shows(request):
+        await hook(request)
+
+
+def middleware_of(hook: Hook, placement: Placement, locate: Locate) -> Middleware:
+    placed = hook.placed(placement.home)
+    layer: Middleware = hook.function
+    if placed.needs or placed is not hook:
+        layer = lambda ctx, call_next: placed(own_request_of(ctx), call_next)  # noqa: E731
+    if not placement.path:
+        return layer
+
+    async def for_its_entries(ctx: Context[Any], call_next: CallNext) -> Object:
+        if not any(map(placement.holds, await locate(own_request_of(ctx)))):
+            return await call_next(ctx)
+        if not placement.prefix or ctx.method not in ("tools/call", "prompts/get"):
+            return await layer(ctx, call_next)
+        return await _by_its_own_name(layer, placement.prefix, ctx, call_next)
+
+    return for_its_entries
+
+
+async def _by_its_own_name(
+    layer: Middleware, prefix: str, ctx: Context[Any], call_next: CallNext
+) -> Object:
+    """A check such as `name.startswith("delete_")` must hold under any prefix."""
+
+    async def with_prefix(inner: Context[Any]) -> Object:
+        params = inner.params
+        inner.params = {**params, "name": prefix + str(params.get("name"))}
+        try:
+            return await call_next(inner)
+        finally:
+            inner.params = params
+
+    params = ctx.params
+    ctx.params = {**params, "name": params["name"].removeprefix(prefix)}
+    try:
+        return await layer(ctx, with_prefix)
+    finally:
+        ctx.params = params

@@ -1,0 +1,86 @@
+"""A user's function that the server calls with values of its own, and with its dependencies."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from mcpwire._server.context import context_of
+from mcpwire._server.functions import as_async
+from mcpwire._server.needs import Dependency, Need, Needs, TheContext, at_home, needs_of
+from mcpwire._server.request import Request
+
+if TYPE_CHECKING:
+    from mcpwire._server.solving import Injector
+
+
+def injector_for(
+    guards: Sequence[Dependency], needs: Needs, home: Hashable, *, thread: bool = True
+) -> "Injector | None":
+    """None for a function that can simply be called."""
+    if not guards and home is None and all(type(each) is TheContext for each in needs.values()):
+        return None
+    from mcpwire._server.solving import Injector
+
+    return Injector(guards, {name: at_home(need, home) for name, need in needs.items()}, thread)
+
+
+class Hook:
+    def __init__(self, function: Callable[..., Any], *takes: str, thread: bool = True) -> None:
+        """`takes` names its values. One with dependencies may leave out the one named "ctx"."""
+        self.function, self._thread = function, thread
+        self._signature = inspect.signature(function)
+        self._guards: Sequence[Dependency] = ()
+        self._home: Hashable = None
+        self._ctx_at = takes.index("ctx") if "ctx" in takes else None
+        self._given, self.needs = self._assign(takes, needs_of(function))
+        self._prepare()
+
+    def _assign(self, takes: Sequence[str], found: dict[str, Need]) -> tuple[Any, dict[str, Need]]:
+        """The signature of what is given by position, and what is filled in by name."""
+        wanted = {name: need for name, need in found.items() if type(need) is not TheContext}
+        without_ctx = [name for name in takes if name != "ctx"]
+        choices = [(wanted, takes), (found, without_ctx)]
+        if wanted:
+            choices.reverse()
+        problems = []
+        for needs, values in choices[: 2 if found else 1]:
+            rest = [each for each in self._signature.parameters.values() if each.name not in needs]
+            given = self._signature.replace(parameters=rest)
+            try:
+                given.bind(*values)
+            except TypeError as error:
+                problems.append(error)
+                continue
+            if values is without_ctx:
+                self._ctx_at = None
+            return given, needs
+        raise problems[0]
+
+    def _prepare(self) -> None:
+        self._injector = injector_for(self._guards, self.needs, self._home)
+        patient = self._injector is not None
+        self._run = as_async(self.function, thread=self._thread, patient=patient)
+
+    def placed(self, home: Hashable, guards: Sequence[Dependency] = ()) -> Self:
+        if not guards and (home is None or self._home is not None):
+            return self
+        other = copy.copy(self)
+        other._home, other._guards = self._home or home, guards  # noqa: SLF001
+        other._prepare()  # noqa: SLF001
+        return other
+
+    async def __call__(self, request: Request, *values: Any) -> Any:
+        if (at := self._ctx_at) is not None:
+            values = (*values[:at], context_of(request, self._home), *values[at:])
+        if self._injector is not None:
+            return await self._injector.run(request, functools.partial(self._call, values))
+        if not self.needs:
+            return await self._run(*values)
+        return await self._call(values, dict.fromkeys(self.needs, context_of(request)))
+
+    async def _call(self, values: tuple[Any, ...], filled: dict[str, Any]) -> Any:
+        bound = self._signature.bind_partial()
+        bound.arguments.update(self._given.bind(*values).arguments | filled)
+        return await self._run(*bound.args, **bound.kwargs)

@@ -1,0 +1,177 @@
+"""The parameters that the server fills, and a client never does: dependencies and the request."""
+
+import inspect
+import sys
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+from mcpwire._server.context import Context
+from mcpwire._server.hints import alternatives, annotations_in, is_subclass, name_of, parameters_of
+
+# What FastAPI fills by a parameter's class, and the module of each.
+_FILLED_BY_FASTAPI = {
+    "Response": "starlette.responses",
+    "BackgroundTasks": "starlette.background",
+    "SecurityScopes": "fastapi.security",
+}
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+_PEERS = ("fastmcp.server.", "mcp.server.", "uncalled_for.", "docket.")
+
+
+@dataclass(eq=False, frozen=True, repr=False)
+class Marker:
+    dependency: Callable[..., Any] | None
+    use_cache: bool
+
+    def __repr__(self) -> str:
+        return f"Depends({name_of(self.dependency) if self.dependency else ''})"
+
+
+def Depends(dependency: Callable[..., Any] | None = None, *, use_cache: bool = True) -> Any:
+    """Fill a parameter with what `dependency` returns or yields. It is by default the hint."""
+    return Marker(dependency, use_cache)
+
+
+@dataclass(eq=False, frozen=True)
+class Dependency:
+    function: Callable[..., Any]
+    # mcpwire's or FastAPI's.
+    marker: Any
+    needs: "Needs"
+
+    @property
+    def is_native(self) -> bool:
+        return isinstance(self.marker, Marker)
+
+
+@dataclass(eq=False, frozen=True)
+class TheContext:
+    # The included server whose lifespan it shows, if not the running one's.
+    home: Hashable = None
+
+
+@dataclass(eq=False, frozen=True)
+class TheConnection:
+    """Starlette's `Request` or `HTTPConnection`."""
+
+
+@dataclass(eq=False, frozen=True)
+class FromFastAPI:
+    """Such as a `Header()`, which FastAPI reads from the parameter as it was written."""
+
+    parameter: inspect.Parameter = field(repr=False)
+
+
+Need: TypeAlias = Dependency | TheContext | TheConnection | FromFastAPI
+Needs: TypeAlias = Mapping[str, Need]
+
+
+def _classes(module: str, *names: str) -> tuple[type, ...]:
+    """A program that names one of these has imported it, and no other pays for that."""
+    return tuple(getattr(sys.modules[module], name) for name in names if module in sys.modules)
+
+
+def is_marker(value: Any) -> bool:
+    return isinstance(value, (Marker, *_classes("fastapi.params", "Depends")))
+
+
+def _refuse_foreign(name: str, value: Any) -> None:
+    for cls in (value if isinstance(value, type) else type(value)).__mro__:
+        if cls.__module__.startswith(_PEERS) or cls.__name__.lstrip("_") == "Depends":
+            what = f"{cls.__name__.lstrip('_')} from {cls.__module__}"
+            instead = (
+                "mcpwire.Context" if "Context" in cls.__name__ else "mcpwire.Depends(function)"
+            )
+            raise TypeError(f"the parameter {name} uses {what}; use {instead} in its place")
+
+
+def need_of(parameter: inspect.Parameter, *, native: bool = False) -> Need | None:
+    """None for an argument. `native` is for a parameter of a `mcpwire.Depends`."""
+    name, hint, kinds = parameter.name, parameter.annotation, alternatives(parameter.annotation)
+    marks = [*annotations_in(hint), parameter.default]
+    if markers := [*filter(is_marker, marks)]:
+        return dependency_of(markers[-1], kinds[0], f"the parameter {name}")
+    for each in annotations_in(hint, nested=True):
+        if is_marker(each):
+            raise TypeError(f"the parameter {name} has a dependency inside its type, not around it")
+    if any(is_subclass(each, Context) for each in kinds) or (name, hint) == (
+        "ctx",
+        parameter.empty,
+    ):
+        return TheContext()
+    for each in (*marks, *(kind for kind in kinds if getattr(kind, "__name__", "") == "Context")):
+        _refuse_foreign(name, each)
+    if any(is_subclass(each, _classes("starlette.websockets", "WebSocket")) for each in kinds):
+        raise TypeError(f"the parameter {name} is a WebSocket; take a Request, on every transport")
+    if any(is_subclass(each, _classes("starlette.requests", "HTTPConnection")) for each in kinds):
+        return TheConnection()
+    filled = tuple(cls for kind, at in _FILLED_BY_FASTAPI.items() for cls in _classes(at, kind))
+    read = _classes("fastapi.params", *(("Param",) if native else ("Header", "Cookie")))
+    if is_subclass(kinds[0], filled) or any(isinstance(each, read) for each in marks):
+        return FromFastAPI(parameter)
+    return None
+
+
+def dependency_of(marker: Any, hint: Any, where: str) -> Dependency:
+    function = marker.dependency or hint
+    if function in (inspect.Parameter.empty, Any) or not callable(function):
+        raise TypeError(f"{where} needs a function to call: write Depends(function)")
+    try:
+        # It is the key of its value, and of its override.
+        hash(function)
+        return Dependency(function, marker, needs_of(function, native=isinstance(marker, Marker)))
+    except TypeError as error:
+        raise TypeError(f"in the dependency {name_of(function)}(), {error}") from None
+
+
+def needs_of(function: Callable[..., Any], *, native: bool = False) -> dict[str, Need]:
+    needs: dict[str, Need] = {}
+    for each in parameters_of(function):
+        if (need := need_of(each, native=native)) is not None:
+            needs[each.name] = need
+        elif native and each.default is each.empty and each.kind not in _VARIADIC:
+            rule = "a dependency takes only the Context and other dependencies"
+            raise TypeError(f"nothing fills the parameter {each.name}: {rule}")
+    return needs
+
+
+def guards_of(given: Iterable[Any]) -> tuple[Dependency, ...]:
+    """From the option `dependencies`, whose values nobody takes."""
+    if is_marker(given) or isinstance(given, str):
+        raise TypeError("dependencies must be a list: write dependencies=[Depends(function)]")
+    guards = []
+    for each in given:
+        markers = [*filter(is_marker, (*annotations_in(each), each))]
+        if isinstance(each, str):
+            advice = "put packages in pyproject.toml, or run `uv run --with PACKAGE`"
+            raise TypeError(f"dependencies takes Depends(function), not {each!r}; {advice}")
+        if not markers:
+            _refuse_foreign("dependencies", each)
+            raise TypeError(f"dependencies takes Depends(function), not {each!r}")
+        guards.append(dependency_of(markers[-1], alternatives(each)[0], "an item of dependencies"))
+    return tuple(guards)
+
+
+def refuse_needs(function: Callable[..., Any], why: str) -> None:
+    for name, need in needs_of(function).items():
+        if not isinstance(need, TheContext):
+            raise TypeError(f"{why}, so its parameter {name} cannot be a dependency")
+
+
+def at_home(need: Any, home: Hashable) -> Any:
+    """The same need, in a server that has a lifespan of its own and is now included."""
+    if isinstance(need, Dependency) and home is not None:
+        return replace(need, needs={name: at_home(n, home) for name, n in need.needs.items()})
+    return TheContext(need.home or home) if isinstance(need, TheContext) else need
+
+
+def lasts_a_lifespan(need: Need) -> bool:
+    return isinstance(need, Dependency) and getattr(need.marker, "scope", None) == "lifespan"
+
+
+def walk(needs: Iterable[Need]) -> Iterator[Need]:
+    for need in needs:
+        yield need
+        if isinstance(need, Dependency):
+            yield from walk(need.needs.values())

@@ -1,0 +1,120 @@
+"""Where an entry stands: what its own options and the routers around it say of its use."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from mcpwire._log import logger
+from mcpwire._runtime.source import InsufficientScope
+from mcpwire._server.hints import name_of
+from mcpwire._server.hooks import Hook, injector_for
+from mcpwire._server.needs import Dependency, Need, TheContext, at_home, guards_of, needs_of
+from mcpwire._server.request import Request
+from mcpwire._session.settings import as_tuple
+from mcpwire.errors import MCPError
+
+
+@dataclass(eq=False, frozen=True)
+class Placement:
+    # With its separator.
+    prefix: str = ""
+    tags: frozenset[str] = frozenset()
+    scopes: frozenset[str] = frozenset()
+    # These three run from the outermost router inwards. `path` has a mark for each `include`.
+    guards: tuple[Dependency, ...] = ()
+    rules: tuple[Hook, ...] = ()
+    path: tuple[object, ...] = ()
+    # The innermost included server that has a lifespan.
+    home: Hashable = None
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Placement":
+        prefix, rule = options.get("prefix") or "", options.get("visible")
+        if prefix and not prefix[0].isalnum():
+            raise ValueError(f'a prefix starts a name, not a path: write "billing", not {prefix!r}')
+        tags = frozenset(as_tuple(options.get("tags") or ()))
+        if not all(isinstance(tag, str) for tag in tags):
+            raise TypeError(f"tags must be strings, not {options['tags']!r}")
+        return cls(
+            prefix and prefix.removesuffix("_") + "_",
+            tags,
+            frozenset(as_tuple(options.get("scopes") or ())),
+            guards_of(options.get("dependencies") or ()),
+            () if rule is None else (_rule(rule),),
+        )
+
+    def around(self, inner: "Placement") -> "Placement":
+        return Placement(
+            self.prefix + inner.prefix,
+            self.tags | inner.tags,
+            self.scopes | inner.scopes,
+            (*self.guards, *(at_home(guard, self.home) for guard in inner.guards)),
+            (*self.rules, *(rule.placed(self.home) for rule in inner.rules)),
+            self.path + inner.path,
+            inner.home or self.home,
+        )
+
+    def holds(self, other: "Placement") -> bool:
+        """Whether `other` came in through the router that this did."""
+        return other.path[: len(self.path)] == self.path
+
+    def needs(self) -> Iterator[Need]:
+        yield from self.guards
+        for rule in self.rules:
+            yield from rule.needs.values()
+
+    async def shows(self, request: Request) -> bool:
+        """Whether what stands here exists for this caller. A request runs each rule once."""
+        for rule in self.rules:
+            request.personal, verdicts = True, request.remembered()
+            if (key := id(rule.function)) not in verdicts:
+                verdicts[key] = await _verdict(rule, request)
+            if not verdicts[key]:
+                return False
+        return True
+
+    def require_scopes(self, request: Request) -> None:
+        if self.scopes and not request.has_scopes(self.scopes):
+            # A better token would open it, so the caller is told which.
+            raise InsufficientScope(self.scopes)
+
+    async def run_guards(self, request: Request) -> None:
+        """For a use that does not call the entry's function, such as a subscription."""
+        if self.guards and self not in request.remembered():
+            await self._injector.run(request, _nothing)
+            request.remembered()[self] = True
+
+    @cached_property
+    def _injector(self) -> Any:
+        return injector_for(self.guards, {}, None)
+
+
+OPEN = Placement()
+
+
+async def _nothing(values: object) -> None:
+    pass
+
+
+def _rule(function: Any) -> Hook:
+    try:
+        # A list may run hundreds of rules, so a thread is only for one that has dependencies.
+        thread = any(type(need) is not TheContext for need in needs_of(function).values())
+        return Hook(function, "ctx", thread=thread)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"visible must be a function of (ctx): {error}") from None
+
+
+async def _verdict(rule: Hook, request: Request) -> bool:
+    """A rule that fails hides its entry. An error would show that there is one."""
+    try:
+        return bool(await rule(request))
+    except Exception as error:
+        try:
+            request.raise_for_client(error)
+        except MCPError:
+            return False
+        if not isinstance(error, MCPError):
+            logger.exception("The visibility rule %s() failed", name_of(rule.function))
+        return False
