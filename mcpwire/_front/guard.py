@@ -19,7 +19,7 @@ from mcpwire._runtime.source import Source
 from mcpwire._server.asking import LiveChannel
 from mcpwire._server.connection import Body, app_of, connection_of
 from mcpwire._server.needs import Dependency
-from mcpwire._server.request import Request, http_failure
+from mcpwire._server.request import CURRENT, Request, http_failure
 from mcpwire._server.solving import Injector
 from mcpwire._session.peer import Call
 from mcpwire.auth import AccessToken
@@ -69,7 +69,11 @@ class Guard:
                 elif self._takes_user and isinstance(value, BaseUser):
                     identify_user(source, value, None)
 
-        await self._injector.solve(request, take_caller, body)
+        current = CURRENT.set(request)
+        try:
+            await self._injector.solve(request, take_caller, body)
+        finally:
+            CURRENT.reset(current)
 
     async def _passes_again(self, runtime: Runtime, source: Source) -> bool:
         assert isinstance(source, HttpRequest)

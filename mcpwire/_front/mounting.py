@@ -40,7 +40,7 @@ def mount(
         advice = f"mount() adds no custom route. Give the app its own route at {routes[0].path}"
         warnings.warn(advice, stacklevel=_TO_THE_CALLER)
     guard = Guard(guards, identify) if guards or identify else None
-    settings.mounted_in, settings.guard = app, guard
+    settings.mounted_in, settings.guard = app, guard or settings.guard
 
     @contextlib.contextmanager
     def starting() -> Iterator[None]:

@@ -55,8 +55,11 @@ class Failures:
         cause = error
         while isinstance(cause, ExceptionGroup) and len(cause.exceptions) == 1:
             cause = cause.exceptions[0]
-        if (rule := await self._rule_for(cause, request)) is None:
+        rule = await self._rule_for(cause, request)
+        # One that a handler has let pass comes by again on its way through middleware.
+        if rule is None or request.remembered().get(id(error)) is error:
             return error
+        request.remembered()[id(error)] = error
         try:
             said = await rule.handler(request, cause) if rule.handler else _text_of(cause)
         except Exception as raised:

@@ -26,7 +26,7 @@ from mcpwire._server.hints import (
     name_of,
     typed_dict,
 )
-from mcpwire._server.needs import Need, TheContext, need_of
+from mcpwire._server.needs import Need, TheContext, need_of, refuse_foreign_context
 from mcpwire._server.request import Request
 from mcpwire._server.schemas import compile_schema, describe, join_problems, problems_of, schema_of
 from mcpwire.errors import MCPError
@@ -145,7 +145,8 @@ class Signature:
             elif name not in fixed and need is not None:
                 self.needs[name] = need
             elif name not in fixed:
-                parameters[name] = (hints.get(name, Any), parameter.default)
+                refuse_foreign_context(name, hint := hints.get(name, Any))
+                parameters[name] = (hint, parameter.default)
         fixed |= self.needs.keys()
         movable = parameters.keys() if documented and written is None else ()
         self.description, notes = read_docstring(function, movable, fixed)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Generic, Union, get_args, get_origin
 
 import typing_extensions
+from pydantic import BaseModel
 
 # What `type Name = ...` makes.
 _ALIASES: Any = (typing_extensions.TypeAliasType, getattr(typing, "TypeAliasType", ()))
@@ -161,6 +162,11 @@ def annotations_in(hint: Any, *, nested: bool = False) -> list[Any]:
         elif get_origin(part) is Annotated:
             found[:0] = part.__metadata__
             parts.append(get_args(part)[0])
+        elif nested and is_subclass(part, BaseModel) and part not in seen:
+            seen.append(part)
+            for field in part.model_fields.values():
+                found += (*field.metadata, field.default)
+                parts.append(field.annotation)
         elif nested or get_origin(part) in (Union, types.UnionType):
             parts += get_args(part)
     return found

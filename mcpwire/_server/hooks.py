@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from mcpwire._server.context import context_of
 from mcpwire._server.functions import as_async
 from mcpwire._server.needs import Dependency, Need, Needs, TheContext, at_home, needs_of
-from mcpwire._server.request import Request
+from mcpwire._server.request import CURRENT, Request
 
 if TYPE_CHECKING:
     from mcpwire._server.solving import Injector
@@ -75,12 +75,14 @@ class Hook:
         if (at := self._ctx_at) is not None:
             values = (*values[:at], context_of(request, self._home), *values[at:])
         if self._injector is not None:
-            return await self._injector.run(request, functools.partial(self._call, values))
+            return await self._injector.run(request, functools.partial(self._call, request, values))
         if not self.needs:
             return await self._run(*values)
-        return await self._call(values, dict.fromkeys(self.needs, context_of(request)))
+        return await self._call(request, values, dict.fromkeys(self.needs, context_of(request)))
 
-    async def _call(self, values: tuple[Any, ...], filled: dict[str, Any]) -> Any:
+    async def _call(self, request: Request, values: tuple[Any, ...], filled: dict[str, Any]) -> Any:
+        if self._home is not None:
+            CURRENT.set(context_of(request, self._home))
         bound = self._signature.bind_partial()
         bound.arguments.update(self._given.bind(*values).arguments | filled)
         return await self._run(*bound.args, **bound.kwargs)

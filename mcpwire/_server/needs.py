@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_origin
 
 from mcpwire._server.context import Context
 from mcpwire._server.hints import alternatives, annotations_in, is_subclass, name_of, parameters_of
@@ -86,6 +86,13 @@ def _refuse_foreign(name: str, value: Any) -> None:
             raise TypeError(f"the parameter {name} uses {what}; use {instead} in its place")
 
 
+def refuse_foreign_context(name: str, hint: Any) -> None:
+    """It would be taken for an argument."""
+    for kind in (get_origin(each) or each for each in alternatives(hint)):
+        if isinstance(kind, type) and kind.__name__.startswith("Context"):
+            _refuse_foreign(name, kind)
+
+
 def need_of(parameter: inspect.Parameter, *, native: bool = False) -> Need | None:
     """None for an argument. `native` is for a parameter of a `mcpwire.Depends`."""
     name, hint, kinds = parameter.name, parameter.annotation, alternatives(parameter.annotation)
@@ -100,7 +107,7 @@ def need_of(parameter: inspect.Parameter, *, native: bool = False) -> Need | Non
         parameter.empty,
     ):
         return TheContext()
-    for each in (*marks, *(kind for kind in kinds if getattr(kind, "__name__", "") == "Context")):
+    for each in marks:
         _refuse_foreign(name, each)
     if any(is_subclass(each, _classes("starlette.websockets", "WebSocket")) for each in kinds):
         raise TypeError(f"the parameter {name} is a WebSocket; take a Request, on every transport")
@@ -131,6 +138,7 @@ def needs_of(function: Callable[..., Any], *, native: bool = False) -> dict[str,
         if (need := need_of(each, native=native)) is not None:
             needs[each.name] = need
         elif native and each.default is each.empty and each.kind not in _VARIADIC:
+            refuse_foreign_context(each.name, each.annotation)
             rule = "a dependency takes only the Context and other dependencies"
             raise TypeError(f"nothing fills the parameter {each.name}: {rule}")
     return needs

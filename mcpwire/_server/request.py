@@ -56,10 +56,10 @@ class Request:
     context: Any = None
     # Whether the result may depend on who asks, which rules out a public cache.
     personal: bool = False
-    # What its visibility rules have said, and which guards have passed it.
-    memory: dict[object, bool] | None = None
+    # What its visibility rules have said, and which guards and exception handlers have run.
+    memory: dict[object, object] | None = None
 
-    def remembered(self) -> dict[object, bool]:
+    def remembered(self) -> dict[object, object]:
         if self.memory is None:
             self.memory = {}
         return self.memory

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import inspect
 from collections import ChainMap
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -36,6 +36,21 @@ Overrides: TypeAlias = Mapping[Any, Callable[..., Any]]
 
 # How long a timeout or a question waits for teardown. Past that, teardown goes on by itself.
 _TEARDOWN_SECONDS = 0.5
+
+
+class CancelledError(asyncio.CancelledError, Exception):
+    """What teardown sees of a cancellation, so that `except Exception` rolls back too.
+
+    Older releases of FastAPI also tear a plain generator down only for an Exception.
+    """
+
+
+@contextlib.contextmanager
+def _as_an_exception() -> Iterator[None]:
+    try:
+        yield
+    except asyncio.CancelledError as cancelled:
+        raise CancelledError from cancelled
 
 
 class Injector:
@@ -77,7 +92,8 @@ class Injector:
         async def use_values(values: list[Any]) -> None:
             named = values[len(values) - len(self._names) :]
             try:
-                outcome.append(await use(dict(zip(self._names, named, strict=True))))
+                with _as_an_exception():
+                    outcome.append(await use(dict(zip(self._names, named, strict=True))))
             except BaseException as error:
                 outcome.append(_Failed(error))
                 raise
@@ -89,7 +105,9 @@ class Injector:
         else:
             async with contextlib.AsyncExitStack() as stack:
                 solver = _Solver(self, request, stack, overrides, body)
-                await use_values([await solver.value_of(need) for need in self._needs])
+                with _as_an_exception():
+                    values = [await solver.value_of(need) for need in self._needs]
+                await use_values(values)
         if not outcome:
             raise RuntimeError("A dependency caught the exception of another, and did not raise it")
         # A dependency that catches a failure to roll back has not made it a success.
@@ -109,6 +127,8 @@ class Injector:
         async def attempt() -> Any:
             try:
                 return await self.solve(request, use_once)
+            except asyncio.CancelledError:
+                return _Failed(asyncio.CancelledError())
             except BaseException as error:
                 # A task would let SystemExit stop the loop.
                 return _Failed(error)

@@ -43,7 +43,7 @@ def transactions(kind):
     def plain():
         try:
             yield log
-        except BaseException as error:
+        except Exception as error:
             log.append(type(error).__name__)
             raise
         log.append("commit")
@@ -51,7 +51,7 @@ def transactions(kind):
     async def awaited():
         try:
             yield log
-        except BaseException as error:
+        except Exception as error:
             await asyncio.sleep(0.01)
             log.append(type(error).__name__)
             raise
@@ -421,6 +421,10 @@ async def test_the_context_is_found_without_being_passed():
         get_context()
 
 
+class Wrapper(BaseModel):
+    user: Annotated[User, Depends(ada)]
+
+
 def takes_an_argument(number: int):
     pass
 
@@ -440,6 +444,7 @@ def takes_a_socket(socket: fastapi.WebSocket):
         (Annotated[int, fastapi.Depends(reads_a_form)], r"reads_a_form\(\) reads a body"),
         (Annotated[int, fastapi.Depends(takes_a_socket)], "socket is a WebSocket"),
         (list[Annotated[User, Depends(ada)]], "value has a dependency inside its type"),
+        (Wrapper, "value has a dependency inside its type"),
         (Annotated[object, Depends("ada")], "value needs a function"),
     ],
 )
