@@ -7,7 +7,7 @@ one order of teardown.
 import copy
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mcpwire._server.connection import Body, connection_of
 from mcpwire._server.context import context_of
-from mcpwire._server.hints import name_of, parameters_of
+from mcpwire._server.functions import is_async, manager_of
+from mcpwire._server.hints import body_of, name_of, parameters_of
 from mcpwire._server.needs import (
     Dependency,
     FromFastAPI,
@@ -159,8 +160,11 @@ class _Twins(Mapping[Any, Any]):
         function, written = need.function, parameters_of(need.function)
         # FastAPI would let the URL's query set these, which a `mcpwire.Depends` leaves alone.
         hidden = tuple(p.name for p in written if need.is_native and p.name not in need.needs)
-        is_builtin = need.is_native and not (written or inspect.isfunction(function))
-        if not (hidden or is_builtin or any(map(_is_ours, walk(need.needs.values())))):
+        # Releases of FastAPI differ in what else they can call.
+        is_odd = need.is_native and not (
+            inspect.isfunction(function) and body_of(function) is function
+        )
+        if not (hidden or is_odd or any(map(_is_ours, walk(need.needs.values())))):
             self._originals.setdefault(function, need)
             return function
         if (function, hidden) not in self._twins:
@@ -171,7 +175,7 @@ class _Twins(Mapping[Any, Any]):
                 for each in written
                 if each.name not in hidden
             ]
-            self._twins[function, hidden] = twin = functools.partial(function)
+            self._twins[function, hidden] = twin = _wrapper_of(function)
             twin.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
             self._originals[twin] = need
         return self._twins[function, hidden]
@@ -195,6 +199,30 @@ class _Twins(Mapping[Any, Any]):
 
     def __len__(self) -> int:
         return len(_call.get().overrides)
+
+
+def _wrapper_of(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A plain function of the same kind, since FastAPI calls each kind in its own way."""
+
+    async def async_generator(**values: Any) -> AsyncIterator[Any]:
+        async with manager_of(function(**values)) as value:
+            yield value
+
+    def generator(**values: Any) -> Iterator[Any]:
+        with manager_of(function(**values)) as value:
+            yield value
+
+    async def coroutine(**values: Any) -> Any:
+        return await function(**values)
+
+    def plain(**values: Any) -> Any:
+        return function(**values)
+
+    if inspect.isasyncgenfunction(body := body_of(function)):
+        return async_generator
+    if inspect.isgeneratorfunction(body):
+        return generator
+    return coroutine if inspect.iscoroutinefunction(body) or is_async(function) else plain
 
 
 def _giver_of(need: TheContext) -> Callable[[], Awaitable[Any]]:

@@ -85,6 +85,13 @@ def as_async(
     return call
 
 
+def manager_of(made: Any) -> Any:
+    """What a generator function returned, which is one already if `contextlib` decorated it."""
+    if inspect.isasyncgen(made):
+        return contextlib.asynccontextmanager(lambda: made)()
+    return contextlib.contextmanager(lambda: made)() if inspect.isgenerator(made) else made
+
+
 def _in_worker(work: Callable[[], Any]) -> Any:
     IN_WORKER.set(True)
     return work()

@@ -25,6 +25,13 @@ def layers(function: Any) -> Iterator[Any]:
         yield from layers(function.func)
 
 
+def body_of(function: Any) -> Any:
+    """The function that does a callable's work, past partials, decorators and an instance."""
+    *_, function = layers(function)
+    function = inspect.unwrap(function)
+    return function if inspect.isroutine(function) else inspect.unwrap(type(function).__call__)
+
+
 def name_of(function: Any) -> str:
     for layer in layers(function):
         if hasattr(layer, "__name__"):
@@ -52,9 +59,7 @@ def _with_hint_read(parameter: inspect.Parameter, function: Any) -> inspect.Para
     if not isinstance(text := parameter.annotation, str):
         return parameter
     *_, function = layers(function)
-    function = inspect.unwrap(function)
-    if not inspect.isroutine(function):
-        function = function.__init__ if inspect.isclass(function) else type(function).__call__
+    function = body_of(function.__init__ if inspect.isclass(function) else function)
     holder: Any = types.SimpleNamespace(__annotations__={"hint": text})
     names = getattr(function, "__globals__", {}), _names_around(function)
     try:
@@ -68,10 +73,7 @@ def _with_hint_read(parameter: inspect.Parameter, function: Any) -> inspect.Para
 
 def hints_of(function: Callable[..., Any], unbound: dict[str, Any] | None = None) -> dict[str, Any]:
     """`unbound` has names that a hint may use before they exist, as of a class being decorated."""
-    *_, function = layers(function)
-    function = inspect.unwrap(function)
-    if not inspect.isroutine(function):
-        function = type(function).__call__
+    function = body_of(function)
     try:
         hints = typing.get_type_hints(function, include_extras=True)
     except NameError:

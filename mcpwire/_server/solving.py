@@ -15,8 +15,8 @@ import anyio.to_thread
 from mcpwire._log import logger
 from mcpwire._server.connection import Body, app_of, connection_of
 from mcpwire._server.context import context_of
-from mcpwire._server.functions import as_async
-from mcpwire._server.hints import layers
+from mcpwire._server.functions import as_async, manager_of
+from mcpwire._server.hints import body_of
 from mcpwire._server.needs import (
     Dependency,
     FromFastAPI,
@@ -199,18 +199,12 @@ class _Solver:
         return requests.Request(*connection_of(self._request, self._body))
 
     async def _call(self, function: Callable[..., Any], given: dict[str, Any]) -> Any:
-        *_, inner = layers(function)
-        inner = inspect.unwrap(inner if inspect.isroutine(inner) else type(inner).__call__)
-        if not (inspect.isasyncgenfunction(inner) or inspect.isgeneratorfunction(inner)):
+        body = body_of(function)
+        if not (inspect.isasyncgenfunction(body) or inspect.isgeneratorfunction(body)):
             return await self._blocking(function)(**given)
-        made = function(**given)
-        if inspect.isasyncgen(made):
-            generator = contextlib.asynccontextmanager(lambda: made)
-            return await self._stack.enter_async_context(generator())
-        # It is a context manager already if `contextlib` has decorated it.
-        if isinstance(made, contextlib.AbstractAsyncContextManager):
-            return await self._stack.enter_async_context(made)
-        manager = contextlib.contextmanager(lambda: made)() if inspect.isgenerator(made) else made
+        manager = manager_of(function(**given))
+        if inspect.isasyncgenfunction(body):
+            return await self._stack.enter_async_context(manager)
 
         async def leave(*failure: Any) -> Any:
             if not self._injector.thread:

@@ -142,9 +142,9 @@ async def test_any_callable_can_be_one(depends):
     async def tool(
         a: Annotated[Settings, depends()],
         b: Annotated[str, depends(Greeter())],
-        c: Annotated[str, Depends(managed)] if depends is Depends else str = "managed",
-        d: Annotated[str, Depends(functools.partial(fixed, word="partial"))] = "",
-        e: Annotated[dict, Depends(dict)] = "",
+        c: Annotated[str, Depends(managed)],
+        d: Annotated[str, Depends(functools.partial(fixed, word="partial"))],
+        e: Annotated[dict, Depends(dict)],
     ) -> str:
         return f"{a.text} {b} {c} {d} {e}"
 

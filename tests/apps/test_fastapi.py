@@ -192,10 +192,10 @@ async def test_a_dependency_that_lasts_the_lifespan_is_started_with_the_app():
         log.append("close")
 
     # An older FastAPI has no such scope, and runs it for each call.
-    lasting = "lifespan" in str(inspect.signature(Depends).parameters["scope"].annotation)
+    lasting = "lifespan" in str(inspect.signature(Depends).parameters.get("scope"))
 
     @server.tool
-    def use(it: Annotated[str, Depends(pool, scope="lifespan" if lasting else None)]) -> str:
+    def use(it: Annotated[str, Depends(pool, **{"scope": "lifespan"} if lasting else {})]) -> str:
         return it
 
     routes = len(app.routes)
