@@ -1,67 +1,80 @@
-"""A status board: a FastAPI app whose webhook, web page and MCP clients share one live resource.
+"""A status board for many tenants: one login guards its webhook, its live page and its MCP tools.
 
-pip install fastapi
-python examples/webapp/app.py    # then open http://127.0.0.1:8000
+pip install fastapi "sqlalchemy[asyncio]" aiosqlite
+python examples/webapp/app.py    # open http://127.0.0.1:8000 and sign in with demo-acme-admin
+
+Agents connect to /mcp with the key as a bearer token. The data lasts until the app stops, unless
+DATABASE_URL names a database, such as sqlite+aiosqlite:///board.db.
 """
 
 import os
-from datetime import UTC, datetime
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Literal
 
+import auth
+import incidents
+import services
 import uvicorn
-from fastapi import FastAPI
+from db import UserRow, connected, sessions
+from fastapi import Depends, FastAPI
 from fastapi.responses import FileResponse
-from pydantic import BaseModel, Field
+from sqlalchemy import select
 
 from mcpwire import Server
+from mcpwire.auth import AccessToken
 
-BOARD = "status://services"
-MAX_SERVICES = 100
+# DEMO KEYS, put in any database that has no users. They are public: remove them before you deploy.
+DEMO_USERS = [
+    ("demo-acme-admin", "acme", "incidents"),
+    ("demo-acme-member", "acme", ""),
+    ("demo-globex-admin", "globex", "incidents"),
+]
+
+
+@asynccontextmanager
+async def lifespan(server: Server) -> AsyncIterator[None]:
+    async with connected():
+        async with sessions.begin() as db:
+            if await db.scalar(select(UserRow).limit(1)) is None:
+                for key, tenant, scopes in DEMO_USERS:
+                    db.add(UserRow(key_hash=auth.digest(key), tenant=tenant, scopes=scopes))
+        yield
+
+
+# The server has the lifespan, so it also runs without the app. Mounting joins it to the app's.
+server = Server("status-board", version="1.0", lifespan=lifespan)
+server.include(services.router)
+server.include(incidents.router)
+
+
+@server.resource("status://me")
+async def me(user: auth.User) -> dict[str, str]:
+    """Your tenant, which the other URIs start with."""
+    return {"tenant": user.tenant}
+
+
+# Subscribing does not call a resource's function, so the check in there does not cover it.
+@server.on_subscribe
+async def own_tenant_only(uri: str, user: auth.User) -> bool:
+    return uri.startswith(f"status://{user.tenant}/")
+
+
+async def caller(user: auth.User) -> AccessToken:
+    """Tells mcpwire who owns a session, and which scopes they have."""
+    return AccessToken(subject=str(user.id), scopes=user.scopes.split())
+
 
 app = FastAPI(title="Status board")
-server = Server("status-board", version="1.0")
-
-
-class Report(BaseModel):
-    service: str = Field(min_length=1, max_length=80)
-    status: Literal["up", "degraded", "down"]
-    message: str = Field(default="", max_length=500)
-
-
-class Service(Report):
-    updated: datetime
-
-
-# The service heard from longest ago comes first.
-services: dict[str, Service] = {}
-
-
-@server.resource(BOARD)
-async def board() -> list[Service]:
-    """The latest report on each service."""
-    return sorted(services.values(), key=lambda each: each.service)
-
-
-# One function is both a web route and a tool. Before exposing it, check the sender's signature.
-@app.post("/webhook")
-@server.tool
-async def report_status(report: Report) -> Service:
-    """Put a service's status on the board."""
-    services.pop(report.service, None)
-    services[report.service] = service = Service(**report.model_dump(), updated=datetime.now(UTC))
-    if len(services) > MAX_SERVICES:
-        del services[next(iter(services))]
-    server.notify_updated(BOARD)
-    return service
+app.include_router(auth.routes)
+app.include_router(services.routes)
+server.mount(app, "/mcp", dependencies=[Depends(caller)])
 
 
 @app.get("/", include_in_schema=False)
 async def page() -> FileResponse:
     return FileResponse(Path(__file__).with_name("index.html"))
 
-
-server.mount(app, "/mcp")
 
 if __name__ == "__main__":
     uvicorn.run(app, port=int(os.getenv("PORT", "8000")))
