@@ -24,6 +24,7 @@ from mcpwire._push.watchers import Watcher
 from mcpwire._runtime import process
 from mcpwire._server.asking import LiveChannel
 from mcpwire._server.context import Context, context_of, request_of
+from mcpwire._server.foreign import adopted
 from mcpwire._server.functions import BadArguments, as_async, registering
 from mcpwire._server.handlers import Handlers, without_hidden_tools
 from mcpwire._server.hooks import Hook
@@ -348,14 +349,15 @@ class Server(BaseServer):
     def get_prompt(self) -> Callable[[F], F]:
         async def handle(run: _Run, request: Request) -> Object:
             arguments = None if request.params.get("arguments") is None else request.arguments()
-            return from_model(GetPromptResult.model_validate(await run(_name(request), arguments)))
+            found = await run(_name(request), arguments)
+            return from_model(GetPromptResult.model_validate(adopted(found)))
 
         return self._decorator("prompts/get", handle, ["name", "arguments"], "prompts/list")
 
     def read_resource(self) -> Callable[[F], F]:
         async def handle(run: _Run, request: Request) -> Object:
             uri = checked_uri(request.params.get("uri"))
-            found = await run(_url(uri))
+            found = adopted(await run(_url(uri)))
             if isinstance(found, str | bytes | ReadResourceResult):
                 return resource_result(uri, found, None)
             return {"contents": [_as_contents(uri, each) for each in found]}
@@ -438,7 +440,7 @@ async def _empty_list(request: Request) -> Object:
 
 
 def _plain(value: Any) -> Object:
-    return from_model(value) if isinstance(value, BaseModel) else dict(value)
+    return from_model(adopted(value)) if isinstance(value, BaseModel) else dict(value)
 
 
 def _name(request: Request) -> str:

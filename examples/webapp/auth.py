@@ -3,10 +3,11 @@
 from hashlib import sha256
 from typing import Annotated
 
-from db import Db, UserRow
 from fastapi import APIRouter, Cookie, Depends, HTTPException, Request, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from sqlalchemy import select
+
+from db import Db, UserRow
 
 routes = APIRouter()
 
@@ -36,8 +37,8 @@ async def current_user(key: Key, db: Db) -> UserRow:
 User = Annotated[UserRow, Depends(current_user)]
 
 
-def check_tenant(tenant: str, user: UserRow) -> None:
-    """For a tenant that is named in a URI, where the client can write any."""
+async def own_tenant(tenant: str, user: User) -> None:
+    """For a tenant that is named in a path or a URI, where the client can write any."""
     if tenant != user.tenant:
         raise HTTPException(404, "Not found")
 

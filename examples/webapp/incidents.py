@@ -2,12 +2,12 @@
 
 from typing import Annotated
 
-from auth import User, check_tenant
-from db import Db, IncidentRow
-from fastapi import BackgroundTasks, HTTPException
+from fastapi import Depends, HTTPException
 from pydantic import BaseModel, Field
 from sqlalchemy import select
 
+from auth import User, own_tenant
+from db import Db, IncidentRow
 from mcpwire import Router
 from mcpwire.types import ListResourcesResult, Resource
 
@@ -34,16 +34,15 @@ async def find(id: int, tenant: str, db: Db) -> IncidentRow:
     return row
 
 
-def announce(row: IncidentRow, tasks: BackgroundTasks) -> None:
+def announce(row: IncidentRow) -> None:
     # Not notify_list_changed, which every tenant would hear.
-    tasks.add_task(router.notify_updated, f"status://{row.tenant}/incidents")
-    tasks.add_task(router.notify_updated, uri(row))
+    router.notify_updated(f"status://{row.tenant}/incidents")
+    router.notify_updated(uri(row))
 
 
-@router.resource("status://{tenant}/incidents")
-async def unresolved_incidents(tenant: str, user: User, db: Db) -> list[Incident]:
+@router.resource("status://{tenant}/incidents", dependencies=[Depends(own_tenant)])
+async def unresolved_incidents(tenant: str, db: Db) -> list[Incident]:
     """The incidents that are still open."""
-    check_tenant(tenant, user)
     query = select(IncidentRow).filter_by(tenant=tenant, resolved=False).order_by(IncidentRow.id)
     return [Incident.model_validate(row) for row in await db.scalars(query)]
 
@@ -58,30 +57,28 @@ async def list_incidents(user: User, db: Db, cursor: Id = 0) -> ListResourcesRes
     )
 
 
-@router.resource("status://{tenant}/incidents/{id}", list=list_incidents)
-async def incident(tenant: str, id: Id, user: User, db: Db) -> Incident:
+@router.resource(
+    "status://{tenant}/incidents/{id}", list=list_incidents, dependencies=[Depends(own_tenant)]
+)
+async def incident(tenant: str, id: Id, db: Db) -> Incident:
     """One incident, open or resolved."""
-    check_tenant(tenant, user)
     return Incident.model_validate(await find(id, tenant, db))
 
 
 @router.tool(scopes=["incidents"])
 async def open_incident(
-    title: Annotated[str, Field(min_length=1, max_length=200)],
-    user: User,
-    db: Db,
-    tasks: BackgroundTasks,
+    title: Annotated[str, Field(min_length=1, max_length=200)], user: User, db: Db
 ) -> Incident:
     """Show an incident at the top of your board."""
     db.add(row := IncidentRow(tenant=user.tenant, title=title))
     await db.flush()  # gives it an id
-    announce(row, tasks)
+    announce(row)
     return Incident.model_validate(row)
 
 
 @router.tool(scopes=["incidents"])
-async def resolve_incident(id: Id, user: User, db: Db, tasks: BackgroundTasks) -> None:
+async def resolve_incident(id: Id, user: User, db: Db) -> None:
     """Take an incident off your board."""
     row = await find(id, user.tenant, db)
     row.resolved = True
-    announce(row, tasks)
+    announce(row)

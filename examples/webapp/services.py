@@ -2,12 +2,12 @@
 
 from typing import Literal
 
-from auth import User, check_tenant
-from db import Db, ServiceRow
-from fastapi import APIRouter, BackgroundTasks, HTTPException
+from fastapi import APIRouter, BackgroundTasks, Depends, HTTPException
 from pydantic import BaseModel, Field
 from sqlalchemy import func, select, update
 
+from auth import User, own_tenant
+from db import Db, ServiceRow
 from mcpwire import Router
 
 MAX_SERVICES = 100
@@ -23,10 +23,9 @@ class Service(BaseModel, from_attributes=True):
 
 
 # A notice reaches everyone who follows its URI, so each tenant has URIs of its own.
-@router.resource("status://{tenant}/services")
-async def services(tenant: str, user: User, db: Db) -> list[Service]:
+@router.resource("status://{tenant}/services", dependencies=[Depends(own_tenant)])
+async def services(tenant: str, db: Db) -> list[Service]:
     """The latest report on each service."""
-    check_tenant(tenant, user)
     rows = await db.scalars(select(ServiceRow).filter_by(tenant=tenant).order_by(ServiceRow.name))
     return [Service.model_validate(row) for row in rows]
 
@@ -43,6 +42,6 @@ async def report_status(service: Service, user: User, db: Db, tasks: BackgroundT
     count = await db.execute(select(func.count()).where(ServiceRow.tenant == user.tenant))
     if count.scalar_one() > MAX_SERVICES:
         raise HTTPException(409, "The board is full")  # which rolls the new row back
-    # Tasks run after the commit. A subscriber who was told sooner could read the old rows.
+    # As a task, so that the web route too announces it only after the commit.
     tasks.add_task(router.notify_updated, f"status://{user.tenant}/services")
     return service

@@ -3,14 +3,14 @@
 import asyncio
 import json
 
-import incidents
 import pytest
+from fastapi.testclient import TestClient
+
+import incidents
 import services
 from app import app, server
 from auth import current_user
 from db import UserRow
-from fastapi.testclient import TestClient
-
 from mcpwire import Client, MCPError
 from mcpwire.auth import AccessToken
 
@@ -77,7 +77,7 @@ async def test_another_tenant_can_neither_read_nor_follow(acme, globex, path):
     await read(acme, uri)
     with pytest.raises(MCPError, match="Not found"):
         await read(globex, uri)
-    with pytest.raises(MCPError, match="refused"):
+    with pytest.raises(MCPError, match="Not found"):
         async with globex.subscribe(uri):
             pass
 

@@ -17,6 +17,7 @@ from mcpwire._runtime.runtime import Runtimes
 from mcpwire._server.definition import Definition, Middleware
 from mcpwire._server.dispatch import runtimes_for
 from mcpwire._server.failures import Rule
+from mcpwire._server.foreign import adopted
 from mcpwire._server.functions import registering
 from mcpwire._server.handlers import Handlers
 from mcpwire._server.hooks import Hook
@@ -72,7 +73,7 @@ class BaseServer(Registry):
         Registry.__init__(self, Placement(guards=guards) if guards else OPEN)
         self.name = name
         self._options = options
-        icons = [Icon.model_validate(icon) for icon in options.get("icons") or ()]
+        icons = [Icon.model_validate(adopted(icon)) for icon in options.get("icons") or ()]
         details = {
             "title": options.get("title"),
             "description": options.get("description"),

@@ -29,7 +29,8 @@ from mcpwire.transports._http import ClientGone, HttpRequest, Response
 
 class Guard:
     def __init__(self, dependencies: Sequence[Dependency], identify: bool | None) -> None:
-        self._injector = Injector((), {str(at): each for at, each in enumerate(dependencies)}, True)
+        named = {str(at): each for at, each in enumerate(dependencies)}
+        self._injector = Injector((), named, True, ())
         self._takes_user = identify is not False
         self._warns = identify is None
 
@@ -71,7 +72,7 @@ class Guard:
 
         current = CURRENT.set(request)
         try:
-            await self._injector.solve(request, take_caller, body)
+            await self._injector.solve(request, take_caller, body=body)
         finally:
             CURRENT.reset(current)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 from mcpwire._front.registry import F, Registry
+from mcpwire._server.foreign import names_among_peers
 
 _TO_SERVE = "give it to server.serve(host=, port=, path=)"
 _ADVICE = {
@@ -23,6 +24,29 @@ _ADVICE = {
     "stateless_http": "give it to Server(...)",
     "show_banner": "leave it out",
 }
+_MEMBERS = {
+    **dict.fromkeys(("http_app", "streamable_http_app", "sse_app"), "mount(app) or asgi()"),
+    **dict.fromkeys(
+        ("run_http_async", "run_streamable_http_async", "run_sse_async"), "serve_async()"
+    ),
+    "run_stdio_async": "run_async()",
+    "add_middleware": "middleware(function)",
+    "import_server": "include(other)",
+    "include_router": "include(router)",
+}
+# What subclasses override there to filter or guard tools.
+_OVERRIDDEN = re.compile(r"(_mcp)?_?(list_tools|call_tool|get_tools)(_mcp)?")
+
+
+def no_member(name: str) -> AttributeError:
+    advice = f"; write server.{_MEMBERS[name]}" if name in _MEMBERS else ""
+    return AttributeError(f"'Server' object has no attribute {name!r}{advice}", name=name)
+
+
+def check_subclass(cls: type) -> None:
+    if names := [*filter(_OVERRIDDEN.fullmatch, vars(cls))]:
+        advice = "To filter or guard tools, write visible= or middleware"
+        warnings.warn(f"mcpwire never calls {cls.__name__}.{names[0]}. {advice}", stacklevel=3)
 
 
 def checked(check: Callable[..., None]) -> Callable[[F], F]:
@@ -72,10 +96,10 @@ check_run_async = functools.partial(_check_run, "run_async", "await server.serve
 
 def check_mount(*args: Any, **options: Any) -> None:
     given = (*args, *options.values())
-    if any(isinstance(each, Registry) for each in given):
+    if any(isinstance(each, Registry) or names_among_peers(type(each)) for each in given):
         raise TypeError(
-            "mount() puts this server into a web app. To take in the entries of a router or of "
-            'another server, write server.include(other, prefix="...")'
+            "mount() puts this server into a web app. To take in the entries of a mcpwire.Router "
+            'or another mcpwire.Server, write server.include(other, prefix="...")'
         )
     app = options.get("app", args[0] if args else None)
     if app is not None and not hasattr(app, "router"):

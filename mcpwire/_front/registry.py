@@ -12,9 +12,11 @@ from mcpwire._protocol.framing import Object
 from mcpwire._protocol.methods import METHODS
 from mcpwire._protocol.topics import LIST_TOPICS, is_uri
 from mcpwire._runtime.runtime import Runtimes
+from mcpwire._server.foreign import names_among_peers
 from mcpwire._server.functions import is_async, registering
 from mcpwire._server.hooks import Hook
 from mcpwire._server.placement import OPEN, Placement
+from mcpwire._server.request import ANNOUNCED
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -100,6 +102,8 @@ class Registry:
         with registering("middleware", function):
             if not is_async(function):
                 raise TypeError("it must be async")
+            if names_among_peers(type(function)):
+                raise TypeError("it is a peer's class; write `async def function(ctx, call_next)`")
             self._add(Part("middleware", object(), Hook(function, "ctx", "call_next")))
         return function
 
@@ -164,6 +168,8 @@ class Registry:
             raise ValueError(f"{uri!r} is not a URI with a scheme, such as config://app")
         for runtimes in self._serving():
             runtimes.publish(uri)
+        if (announced := ANNOUNCED.get(None)) is not None:
+            announced[self.notify_updated, uri] = None
 
     def notify_list_changed(self, kind: str) -> None:
         """Announce a change to "tools", "resources" or "prompts". Registering does so itself."""
@@ -171,6 +177,8 @@ class Registry:
             raise ValueError(f"The list must be one of {', '.join(LIST_TOPICS)}, not {kind!r}")
         for runtimes in self._serving():
             runtimes.publish(LIST_TOPICS[kind])
+        if (announced := ANNOUNCED.get(None)) is not None:
+            announced[self.notify_list_changed, kind] = None
 
     def broadcast(self, method: str, params: Object | None = None) -> None:
         """Send a custom notification to every session, at most once. For any task or thread."""

@@ -4,7 +4,8 @@ import asyncio
 import functools
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Unpack
+from types import GenericAlias
+from typing import TYPE_CHECKING, Any, NoReturn, Unpack
 
 from mcpwire._front import porting
 from mcpwire._front.base import BaseServer, ServerOptions
@@ -28,6 +29,16 @@ _ENTRIES = ("tool", "prompt", "resource", "resource template", "event type")
 
 class Server(BaseServer, Router):
     """Tools, resources and prompts, served the same way on every transport."""
+
+    if not TYPE_CHECKING:
+        __class_getitem__ = classmethod(GenericAlias)
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise porting.no_member(name)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        porting.check_subclass(cls)
 
     @porting.checked(porting.check_server)
     def __init__(

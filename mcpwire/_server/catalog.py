@@ -5,7 +5,7 @@ import bisect
 import copy
 import inspect
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Generic, Self, TypeAlias, TypedDict, TypeVar
 
 from pydantic import BaseModel
@@ -14,6 +14,7 @@ from mcpwire._protocol import framing
 from mcpwire._protocol.codes import bad_params, quoted
 from mcpwire._protocol.framing import Object
 from mcpwire._server.context import context_of
+from mcpwire._server.foreign import adopted
 from mcpwire._server.functions import BadArguments, Signature, as_async
 from mcpwire._server.hints import name_of
 from mcpwire._server.hooks import injector_for
@@ -30,6 +31,14 @@ _OPTION_TYPES: dict[str, Any] = {
     "size": int,
     "timeout": int | float,
     "cache": CacheHint,
+}
+
+# For FastMCP's options.
+_INSTEAD = {
+    "run_in_thread": "thread=",
+    "enabled": "visible=",
+    "auth": "scopes= or visible=",
+    "exclude_args": "Depends(function) on each such parameter",
 }
 
 T = TypeVar("T")
@@ -60,6 +69,8 @@ class Entry:
     position = 0
     # Whether a router's prefix is put before its key, and a docstring's notes in its schema.
     is_named = False
+    # Of its URI template.
+    variables: Sequence[str] = ()
 
     def __init__(
         self, function: Any, options: CommonOptions, known: Any, schema: Object | None = None
@@ -68,7 +79,10 @@ class Entry:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError("it is a generator, and must return its result instead")
         if strange := options.keys() - known.__optional_keys__:
-            raise TypeError(f"there is no option {', '.join(sorted(strange))}")
+            advice = "".join(
+                f"; use {_INSTEAD[name]}" for name in sorted(strange & _INSTEAD.keys())
+            )
+            raise TypeError(f"there is no option {', '.join(sorted(strange))}{advice}")
         for name, value in options.items():
             if value is not None and not isinstance(value, kind := _OPTION_TYPES.get(name, object)):
                 raise TypeError(f"{name} must be {getattr(kind, '__name__', kind)}, not {value!r}")
@@ -77,17 +91,20 @@ class Entry:
         self.key = options.get("name") or name_of(function)
         self.listing: Object = {}
         about = options.get("description") or self.signature.description
-        icons = [Icon.model_validate(icon) for icon in options.get("icons") or ()]
+        icons = [Icon.model_validate(adopted(icon)) for icon in options.get("icons") or ()]
         self.show(name=self.key, title=options.get("title"), description=about)
         self.show(icons=icons or None, _meta=options.get("meta"))
         self._place(Placement.of(options))
 
     def _place(self, placement: Placement) -> None:
         self.placement = placement
+        self.without_uri = placement.without_guards_of(self.variables)
         # Whether some caller may be kept from it.
         self.restricted = bool(placement.scopes or placement.rules)
         needs, thread = self.signature.needs, self._thread
-        self.injector = injector_for(placement.guards, needs, placement.home, thread=thread)
+        self.injector = injector_for(
+            placement.guards, needs, placement.home, thread, self.variables
+        )
         self.run = as_async(self._function, thread=thread, patient=self.injector is not None)
         if placement.tags:
             self.show(_meta=self.listing.get("_meta", {}) | {"tags": sorted(placement.tags)})
@@ -116,9 +133,16 @@ class Entry:
             raise bad_params(f"Invalid {noun} for {self.key}: {error}") from None
         if self.injector is None:
             return shape(await self.run(**bound))
-        return await self.call_injected(bound, request, shape)
+        variables = {name: given.get(name) for name in self.variables}
+        return await self.call_injected(bound, request, shape, variables)
 
-    async def call_injected(self, bound: Object, request: Request, shape: Shape[T]) -> T:
+    async def call_injected(
+        self,
+        bound: Object,
+        request: Request,
+        shape: Shape[T],
+        variables: Mapping[str, str | None] = {},
+    ) -> T:
         """The result takes shape before teardown, so a row can still load and a failure undo."""
 
         async def use(filled: Object) -> T:
@@ -127,7 +151,7 @@ class Entry:
             return shape(await self.run(**(bound | filled)))
 
         assert self.injector is not None
-        result: T = await self.injector.run(request, use)
+        result: T = await self.injector.run(request, use, variables)
         return result
 
     def show(self, **fields: Any) -> None:

@@ -16,6 +16,7 @@ from mcpwire._runtime.session import Session
 from mcpwire._server.asking import LiveChannel, RoundChannel
 from mcpwire._server.context import Context, context_of, own_request_of
 from mcpwire._server.definition import CallNext, Definition, Middleware
+from mcpwire._server.foreign import adopted
 from mcpwire._server.request import CURRENT, Handler, Request
 from mcpwire._server.results import infer_result
 from mcpwire._session.peer import Call
@@ -149,7 +150,7 @@ def _privacy(request: Request) -> Object:
 
 def _wrap(call_next: CallNext, layer: Middleware) -> CallNext:
     async def wrapped(ctx: Context[Any]) -> Object:
-        result: Object | CallToolResult = await layer(ctx, call_next)
+        result: Object | CallToolResult = adopted(await layer(ctx, call_next))
         if isinstance(result, CallToolResult) and ctx.method == "tools/call":
             return infer_result(result)
         return result  # type: ignore[return-value]

@@ -7,7 +7,15 @@ one order of teardown.
 import copy
 import functools
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -18,29 +26,30 @@ from fastapi.middleware.asyncexitstack import AsyncExitStackMiddleware
 from fastapi.routing import APIRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mcpwire._server.connection import Body, connection_of
+from mcpwire._server.connection import connection_of
 from mcpwire._server.context import context_of
 from mcpwire._server.functions import is_async, manager_of
-from mcpwire._server.hints import body_of, name_of, parameters_of
+from mcpwire._server.given import Given
+from mcpwire._server.hints import body_of, name_of
 from mcpwire._server.needs import (
     Dependency,
     FromFastAPI,
     Need,
     TheConnection,
     TheContext,
-    needs_of,
+    Variable,
+    read_dependency,
     walk,
+    with_variables,
 )
-from mcpwire._server.request import Request
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
 
 @dataclass(slots=True)
 class _Call:
-    request: Request
+    given: Given
     use: Callable[[list[Any]], Awaitable[None]]
-    overrides: Mapping[Any, Any]
     failed: bool = False
     background: Any = None
 
@@ -56,9 +65,9 @@ class _Unsent(fastapi.Response):
 
 
 class Routes:
-    def __init__(self, needs: Sequence[Need]) -> None:
+    def __init__(self, needs: Sequence[Need], variables: Collection[str]) -> None:
         self._needs = needs
-        self._twins = _Twins()
+        self._twins = _Twins(variables)
         self._route_for = functools.cache(self._route)
 
     def check(self) -> None:
@@ -81,16 +90,10 @@ class Routes:
         readers = (n for n in inner_first if _api_route("/", [n], self._twins).body_field)
         return name_of(next(readers).function)
 
-    async def solve(
-        self,
-        request: Request,
-        use: Callable[[list[Any]], Awaitable[None]],
-        overrides: Mapping[Any, Any],
-        body: Body | None,
-    ) -> None:
-        scope, receive = connection_of(request, body)
+    async def solve(self, given: Given, use: Callable[[list[Any]], Awaitable[None]]) -> None:
+        scope, receive = connection_of(given.request, given.body)
         route = self._route_for(tuple(scope.get("path_params", ())))
-        token = _call.set(call := _Call(request, use, overrides))
+        token = _call.set(call := _Call(given, use))
         try:
             await route(scope, receive, _unused)
         except FastAPIError:
@@ -100,7 +103,7 @@ class Routes:
         finally:
             _call.reset(token)
         if call.background is not None:
-            request.runtime.spawn(call.background())
+            given.request.runtime.spawn(call.background())
 
 
 async def _unused(message: object) -> None:
@@ -130,14 +133,15 @@ def _api_route(path: str, needs: Sequence[Need], twins: "_Twins") -> APIRoute:
 
 
 def route_that_has(needs: Sequence[Need]) -> APIRoute:
-    return _api_route("/", needs, _Twins())
+    return _api_route("/", needs, _Twins(()))
 
 
 class _Twins(Mapping[Any, Any]):
     """Each dependency in a form that FastAPI reads as mcpwire does, and the overrides of those."""
 
-    def __init__(self) -> None:
-        self._twins: dict[tuple[Any, tuple[str, ...]], Callable[..., Any]] = {}
+    def __init__(self, variables: Collection[str]) -> None:
+        self._variables = variables
+        self._twins: dict[tuple[Any, bool], Callable[..., Any]] = {}
         self._originals: dict[Any, Dependency] = {}
         self._replacement = functools.cache(self._twin_of_override)
 
@@ -147,7 +151,7 @@ class _Twins(Mapping[Any, Any]):
             return need.parameter.replace(kind=_KEYWORD)
         if isinstance(need, TheConnection):
             return inspect.Parameter(name, _KEYWORD, annotation=fastapi.Request)
-        if isinstance(need, TheContext):
+        if isinstance(need, TheContext | Variable):
             marker = fastapi.Depends(_giver_of(need))
         elif need.is_native:
             marker = fastapi.Depends(self._twin(need), use_cache=need.marker.use_cache)
@@ -157,9 +161,8 @@ class _Twins(Mapping[Any, Any]):
         return inspect.Parameter(name, _KEYWORD, default=marker)
 
     def _twin(self, need: Dependency) -> Callable[..., Any]:
-        function, written = need.function, parameters_of(need.function)
-        # FastAPI would let the URL's query set these, which a `mcpwire.Depends` leaves alone.
-        hidden = tuple(p.name for p in written if need.is_native and p.name not in need.needs)
+        # FastAPI would let the URL's query set what a `mcpwire.Depends` leaves at its default.
+        function, hidden = need.function, need.is_native and bool(need.others)
         # Releases of FastAPI differ in what else they can call.
         is_odd = need.is_native and not (
             inspect.isfunction(function) and body_of(function) is function
@@ -168,22 +171,16 @@ class _Twins(Mapping[Any, Any]):
             self._originals.setdefault(function, need)
             return function
         if (function, hidden) not in self._twins:
-            parameters = [
-                self.parameter(each.name, need.needs[each.name])
-                if each.name in need.needs
-                else each.replace(kind=_KEYWORD)
-                for each in written
-                if each.name not in hidden
-            ]
+            parameters = [self.parameter(name, each) for name, each in need.needs.items()]
+            parameters += [] if hidden else [each.replace(kind=_KEYWORD) for each in need.others]
             self._twins[function, hidden] = twin = _wrapper_of(function)
             twin.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
             self._originals[twin] = need
         return self._twins[function, hidden]
 
     def _twin_of_override(self, function: Callable[..., Any], original: Dependency | None) -> Any:
-        native = original is not None and original.is_native
         marker = fastapi.Depends() if original is None else original.marker
-        return self._twin(Dependency(function, marker, needs_of(function, native=native)))
+        return self._twin(with_variables(read_dependency(function, marker), self._variables))
 
     @property
     def dependency_overrides(self) -> "_Twins":
@@ -191,14 +188,14 @@ class _Twins(Mapping[Any, Any]):
 
     def __getitem__(self, dependency: Any) -> Any:
         original = self._originals.get(dependency)
-        function = _call.get().overrides[original.function if original else dependency]
+        function = _call.get().given.overrides[original.function if original else dependency]
         return self._replacement(function, original)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(_call.get().overrides)
+        return iter(_call.get().given.overrides)
 
     def __len__(self) -> int:
-        return len(_call.get().overrides)
+        return len(_call.get().given.overrides)
 
 
 def _wrapper_of(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -225,12 +222,17 @@ def _wrapper_of(function: Callable[..., Any]) -> Callable[..., Any]:
     return coroutine if inspect.iscoroutinefunction(body) or is_async(function) else plain
 
 
-def _giver_of(need: TheContext) -> Callable[[], Awaitable[Any]]:
-    async def context() -> Any:
-        return context_of(_call.get().request, need.home)
+def _giver_of(need: TheContext | Variable) -> Callable[[], Awaitable[Any]]:
+    async def give() -> Any:
+        given = _call.get().given
+        if isinstance(need, Variable):
+            return given.variable(need)
+        return context_of(given.request, need.home)
 
-    return context
+    return give
 
 
 def _is_ours(need: Need) -> bool:
-    return isinstance(need, TheContext) or (isinstance(need, Dependency) and need.is_native)
+    return isinstance(need, TheContext | Variable) or (
+        isinstance(need, Dependency) and need.is_native
+    )

@@ -78,7 +78,7 @@ class Handlers:
         except ValidationError as error:
             raise bad_params(f"Invalid {error.title}: {describe(error)}") from None
         entry = await self.entry_for(ref, request)
-        placement = OPEN if entry is None else entry.placement
+        placement = OPEN if entry is None else entry.without_uri
         await placement.run_guards(request)
         field = entry.signature.schema["properties"].get(argument.name, {}) if entry else {}
         found = None
@@ -158,13 +158,13 @@ class Catalogs(Handlers):
         return await self.resources.catalog_for(ref.uri).get(ref.uri, request)
 
     async def admit(self, uri: str, request: Request) -> bool:
-        placement = await self.resources.placement_of(uri, request)
-        if placement is not None:
-            placement.require_scopes(request)
-            await placement.run_guards(request)
+        followed = await self.resources.followed(uri, request)
+        placement, variables = followed or (OPEN, {})
+        placement.require_scopes(request)
+        await placement.run_guards(request, variables)
         # A URI that names nothing can be subscribed to, so a refusal would give a hidden one away.
-        await self._ask_hooks(uri, request, placement or OPEN)
-        return placement is not None
+        await self._ask_hooks(uri, request, placement)
+        return followed is not None
 
     async def locate(self, request: Request) -> Sequence[Placement]:
         method, params, uris = request.method, request.params, None
@@ -184,7 +184,8 @@ class Catalogs(Handlers):
         # What is left out here is refused by the handler.
         uris = uris[: request.runtime.limits.max_subscriptions]
         valid = [uri for uri in uris if type(uri) is str and len(uri) <= MAX_URI_LENGTH]
-        return [*filter(None, [await self.resources.placement_of(uri, request) for uri in valid])]
+        found = [await self.resources.followed(uri, request) for uri in valid]
+        return [placement for placement, _ in filter(None, found)]
 
     def find_watcher(self, uri: str) -> Watcher | None:
         return self.resources.find_watcher(uri)

@@ -3,7 +3,7 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from mcpwire._server.context import context_of
@@ -16,14 +16,19 @@ if TYPE_CHECKING:
 
 
 def injector_for(
-    guards: Sequence[Dependency], needs: Needs, home: Hashable, *, thread: bool = True
+    guards: Sequence[Dependency],
+    needs: Needs,
+    home: Hashable,
+    thread: bool = True,
+    variables: Collection[str] = (),
 ) -> "Injector | None":
     """None for a function that can simply be called."""
     if not guards and home is None and all(type(each) is TheContext for each in needs.values()):
         return None
     from mcpwire._server.solving import Injector
 
-    return Injector(guards, {name: at_home(need, home) for name, need in needs.items()}, thread)
+    needs = {name: at_home(need, home) for name, need in needs.items()}
+    return Injector(guards, needs, thread, variables)
 
 
 class Hook:

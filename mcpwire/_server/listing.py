@@ -12,6 +12,7 @@ from mcpwire._protocol import framing
 from mcpwire._protocol.codes import bad_params, quoted
 from mcpwire._protocol.framing import Object
 from mcpwire._server.catalog import CommonOptions, Entry
+from mcpwire._server.foreign import adopted
 from mcpwire._server.hints import name_of
 from mcpwire._server.request import Handler, Request, http_failure
 from mcpwire._server.schemas import describe
@@ -61,7 +62,7 @@ class Lister(Entry):
 
 def _listed(item: Any, mime_type: str | None) -> Object:
     fields = {"uri": item, "name": item} if isinstance(item, str) else item
-    listing = framing.from_model(types.Resource.model_validate(fields))
+    listing = framing.from_model(types.Resource.model_validate(adopted(fields)))
     return listing if mime_type is None else {"mimeType": mime_type} | listing
 
 

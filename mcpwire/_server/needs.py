@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, get_origin
 
@@ -39,6 +39,8 @@ class Dependency:
     # mcpwire's or FastAPI's.
     marker: Any
     needs: "Needs"
+    # Its other parameters, which FastAPI reads from the URL and mcpwire leaves at their defaults.
+    others: tuple[inspect.Parameter, ...]
 
     @property
     def is_native(self) -> bool:
@@ -63,7 +65,14 @@ class FromFastAPI:
     parameter: inspect.Parameter = field(repr=False)
 
 
-Need: TypeAlias = Dependency | TheContext | TheConnection | FromFastAPI
+@dataclass(eq=False, frozen=True)
+class Variable:
+    """Of a resource's URI template, which is to a dependency what a path parameter is."""
+
+    parameter: inspect.Parameter = field(repr=False)
+
+
+Need: TypeAlias = Dependency | TheContext | TheConnection | FromFastAPI | Variable
 Needs: TypeAlias = Mapping[str, Need]
 
 
@@ -114,7 +123,7 @@ def need_of(parameter: inspect.Parameter, *, native: bool = False) -> Need | Non
     if any(is_subclass(each, _classes("starlette.requests", "HTTPConnection")) for each in kinds):
         return TheConnection()
     filled = tuple(cls for kind, at in _FILLED_BY_FASTAPI.items() for cls in _classes(at, kind))
-    read = _classes("fastapi.params", *(("Param",) if native else ("Header", "Cookie")))
+    read = _classes("fastapi.params", "Header", "Cookie", *(["Query"] if native else []))
     if is_subclass(kinds[0], filled) or any(isinstance(each, read) for each in marks):
         return FromFastAPI(parameter)
     return None
@@ -127,21 +136,51 @@ def dependency_of(marker: Any, hint: Any, where: str) -> Dependency:
     try:
         # It is the key of its value, and of its override.
         hash(function)
-        return Dependency(function, marker, needs_of(function, native=isinstance(marker, Marker)))
+        return read_dependency(function, marker)
     except TypeError as error:
         raise TypeError(f"in the dependency {name_of(function)}(), {error}") from None
 
 
-def needs_of(function: Callable[..., Any], *, native: bool = False) -> dict[str, Need]:
-    needs: dict[str, Need] = {}
-    for each in parameters_of(function):
-        if (need := need_of(each, native=native)) is not None:
-            needs[each.name] = need
-        elif native and each.default is each.empty and each.kind not in _VARIADIC:
+def read_dependency(function: Callable[..., Any], marker: Any) -> Dependency:
+    native, written = isinstance(marker, Marker), parameters_of(function)
+    needs = {each.name: need for each in written if (need := need_of(each, native=native))}
+    others = (each for each in written if each.name not in needs)
+    return Dependency(function, marker, needs, tuple(others))
+
+
+def needs_of(function: Callable[..., Any]) -> dict[str, Need]:
+    return {each.name: need for each in parameters_of(function) if (need := need_of(each))}
+
+
+def with_variables(need: Any, names: Collection[str]) -> Any:
+    """The same need, where a template has these variables. Refuses one that cannot be met there."""
+    if not isinstance(need, Dependency):
+        return need
+    needs = {name: with_variables(each, names) for name, each in need.needs.items()}
+    others = []
+    for each in need.others:
+        if _is_variable(each, names):
+            needs[each.name] = Variable(each)
+        elif need.is_native and each.default is each.empty and each.kind not in _VARIADIC:
             refuse_foreign_context(each.name, each.annotation)
-            rule = "a dependency takes only the Context and other dependencies"
-            raise TypeError(f"nothing fills the parameter {each.name}: {rule}")
-    return needs
+            raise TypeError(
+                f"in the dependency {name_of(need.function)}(), nothing fills the parameter "
+                f"{each.name}: it can take the Context, dependencies and a template's variables"
+            )
+        else:
+            others.append(each)
+    return replace(need, needs=needs, others=tuple(others))
+
+
+def _is_variable(parameter: inspect.Parameter, names: Collection[str]) -> bool:
+    marks = (*annotations_in(parameter.annotation), parameter.default)
+    query = _classes("fastapi.params", "Query")
+    return parameter.name in names and not any(isinstance(each, query) for each in marks)
+
+
+def takes_variables(guard: Dependency, names: Collection[str]) -> bool:
+    dependencies = (each for each in walk([guard]) if isinstance(each, Dependency))
+    return any(_is_variable(other, names) for each in dependencies for other in each.others)
 
 
 def guards_of(given: Iterable[Any]) -> tuple[Dependency, ...]:

@@ -1,15 +1,23 @@
 """Where an entry stands: what its own options and the routers around it say of its use."""
 
-from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import Any
 
 from mcpwire._log import logger
 from mcpwire._runtime.source import InsufficientScope
 from mcpwire._server.hints import name_of
 from mcpwire._server.hooks import Hook, injector_for
-from mcpwire._server.needs import Dependency, Need, TheContext, at_home, guards_of, needs_of
+from mcpwire._server.needs import (
+    Dependency,
+    Need,
+    TheContext,
+    at_home,
+    guards_of,
+    needs_of,
+    takes_variables,
+)
 from mcpwire._server.request import Request
 from mcpwire._session.settings import as_tuple
 from mcpwire.errors import MCPError
@@ -79,15 +87,28 @@ class Placement:
             # A better token would open it, so the caller is told which.
             raise InsufficientScope(self.scopes)
 
-    async def run_guards(self, request: Request) -> None:
+    def without_guards_of(self, variables: Collection[str]) -> "Placement":
+        """For a use of a template that has no URI, such as listing its resources."""
+        guards = tuple(each for each in self.guards if not takes_variables(each, variables))
+        return self if len(guards) == len(self.guards) else replace(self, guards=guards)
+
+    async def run_guards(self, request: Request, variables: Mapping[str, str | None] = {}) -> None:
         """For a use that does not call the entry's function, such as a subscription."""
-        if self.guards and self not in request.remembered():
-            await self._injector.run(request, _nothing)
+        if not self.guards:
+            return
+        injector, varies = self._prepared(tuple(variables))
+        # A request may name thousands of one template's URIs.
+        if varies or self not in request.remembered():
+            await injector.run(request, _nothing, variables)
             request.remembered()[self] = True
 
     @cached_property
-    def _injector(self) -> Any:
-        return injector_for(self.guards, {}, None)
+    def _prepared(self) -> Callable[[tuple[str, ...]], tuple[Any, bool]]:
+        def prepare(names: tuple[str, ...]) -> tuple[Any, bool]:
+            varies = any(takes_variables(each, names) for each in self.guards)
+            return injector_for(self.guards, {}, None, variables=names), varies
+
+        return cache(prepare)
 
 
 OPEN = Placement()

@@ -5,6 +5,7 @@ from typing import Any
 
 from mcpwire._protocol.framing import Object, from_model, present
 from mcpwire._server.catalog import Catalog, CommonOptions, Entry
+from mcpwire._server.foreign import adopted
 from mcpwire._server.request import Request
 from mcpwire._server.results import to_block
 from mcpwire.types import GetPromptResult, PromptMessage
@@ -24,7 +25,7 @@ class Prompt(Entry):
         self.show(arguments=arguments)
 
     def result(self, value: Any) -> Object:
-        if isinstance(value, GetPromptResult):
+        if isinstance(value := adopted(value), GetPromptResult):
             return from_model(value)
         items = value if isinstance(value, list | tuple) else [value]
         messages = [_to_message(item) for item in items]
@@ -44,7 +45,7 @@ class Prompts(Catalog[Prompt]):
 
 
 def _to_message(item: Any) -> Object:
-    if isinstance(item, dict) and "role" in item:
+    if isinstance(item := adopted(item), dict) and "role" in item:
         item = PromptMessage.model_validate(item)
     if isinstance(item, PromptMessage):
         return from_model(item)

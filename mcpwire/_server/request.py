@@ -35,6 +35,8 @@ Handler: TypeAlias = Callable[["Request"], Awaitable[Object]]
 
 # The request that this task or thread works for, or a Context of it.
 CURRENT: ContextVar[Any] = ContextVar("mcpwire.request")
+# What a call whose dependencies have yet to commit has announced, and with which function.
+ANNOUNCED: ContextVar[dict[tuple[Callable[[str], None], str], None]] = ContextVar("mcpwire.said")
 _CODES = {400: INVALID_PARAMS, 401: FORBIDDEN, 403: FORBIDDEN, 422: INVALID_PARAMS}
 
 

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 from mcpwire._protocol.framing import Object
 from mcpwire._push.watchers import Watcher
 from mcpwire._server.catalog import Catalog, CommonOptions, Entry
+from mcpwire._server.foreign import adopted
 from mcpwire._server.functions import BadArguments, Signature
 from mcpwire._server.listing import Lister, list_resources
 from mcpwire._server.needs import Need, refuse_needs
@@ -43,23 +44,24 @@ def _template_for(uri: str, signature: Signature) -> Template:
 
 class Resource(Entry):
     def __init__(self, uri: str, function: Callable[..., Any], options: ResourceOptions) -> None:
+        self.variables = Template(uri).names
         super().__init__(function, options, ResourceOptions)
         self.key, self.template = uri, _template_for(uri, self.signature)
         self.mime_type = options.get("mime_type") or guess_mime_type(self.signature.returns)
         self.cache = options.get("cache")
         hints = options.get("annotations")
-        hints = Annotations.model_validate(hints) if hints else None
+        hints = Annotations.model_validate(adopted(hints)) if hints else None
         self.show(**{"uriTemplate" if self.template.names else "uri": uri})
         self.show(mimeType=self.mime_type, size=options.get("size"), annotations=hints)
         self.lister = None
         if (lister := options.get("list")) is not None:
             if not self.template.names:
                 raise ValueError("list is for a template; a fixed resource is listed as it is")
-            self.lister = Lister(lister, self._thread).within(self.placement)
+            self.lister = Lister(lister, self._thread).within(self.without_uri)
 
     def enter(self, outer: Placement) -> None:
         super().enter(outer)
-        self.lister = self.lister and self.lister.within(outer)
+        self.lister = self.lister and self.lister.within(outer.without_guards_of(self.variables))
 
     def needs(self) -> Iterator[Need]:
         yield from super().needs()
@@ -110,15 +112,18 @@ class Resources:
                 return resource, values
         return None
 
-    async def placement_of(self, uri: str, request: Request) -> Placement | None:
-        """Of what a subscription to `uri` follows. None if that is hidden from this caller."""
+    async def followed(self, uri: str, request: Request) -> tuple[Placement, Object] | None:
+        """Where a subscription's subject stands, and its variables. None if it is hidden."""
         if (found := await self.find(uri, request)) is not None:
-            return found[0].placement
+            return found[0].placement, dict.fromkeys(found[0].variables) | found[1]
         if next(self._fitting(uri), None) is not None:
             return None
-        watcher = next(self._watching(uri), None)
-        placement = OPEN if watcher is None else watcher[0].placement
-        return placement if await placement.shows(request) else None
+        for watcher, _ in self._watching(uri):
+            variables = dict.fromkeys(watcher.template.names) | (watcher.template.match(uri) or {})
+            return (
+                (watcher.placement, variables) if await watcher.placement.shows(request) else None
+            )
+        return OPEN, {}
 
     async def list(self, request: Request) -> Object:
         listers = [

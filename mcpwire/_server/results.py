@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Never, NoReturn, get_args
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
@@ -15,6 +15,7 @@ from mcpwire import types
 from mcpwire._protocol import framing
 from mcpwire._protocol.adapt import wrap_schema
 from mcpwire._protocol.framing import EncodeError, Object, from_model
+from mcpwire._server.foreign import adopted, counterpart
 from mcpwire._server.hints import alternatives, is_subclass
 from mcpwire._server.schemas import compile_schema, describe, schema_of
 
@@ -58,22 +59,27 @@ def _refuse_non_finite(value: Any, path: str) -> None:
 
 
 def to_block(value: Any) -> Object:
-    if isinstance(value, BLOCKS):
+    if isinstance(value := adopted(value), BLOCKS):
         return from_model(value)
     return text_block(to_json(value)[1])
+
+
+def _has_blocks(items: Iterable[Any]) -> bool:
+    kinds: set[Any] = set(map(type, items))
+    return any(issubclass(counterpart(kind), BLOCKS) for kind in kinds)
 
 
 def infer_result(value: Any, *, structured: bool = True) -> Object:
     """The tool result for a value that has no declared shape."""
     if value is None:
         return {"content": []}
-    if isinstance(value, types.CallToolResult):
+    if isinstance(value := adopted(value), types.CallToolResult):
         if value.structured_content is None:
             return from_model(value)
         data = to_json(value.structured_content)[0]
         return from_model(value) | {"structuredContent": data}
     items = value if isinstance(value, list | tuple) else [value]
-    if any(isinstance(item, BLOCKS) for item in items):
+    if _has_blocks(items):
         return {"content": [to_block(item) for item in items]}
     plain, text = to_json(value)
     if structured and type(plain) is dict:
@@ -84,7 +90,7 @@ def infer_result(value: Any, *, structured: bool = True) -> Object:
 def _holds(hint: Any, kinds: tuple[type, ...], within: tuple[Any, ...] = ()) -> bool:
     # An alias may contain itself.
     return hint not in within and any(
-        is_subclass(member, kinds)
+        is_subclass(counterpart(member) if isinstance(member, type) else member, kinds)
         or any(_holds(each, kinds, (*within, hint)) for each in get_args(member))
         for member in alternatives(hint)
     )
@@ -100,6 +106,7 @@ class Output:
             self._check = compile_schema(written)
         self._adapter: TypeAdapter[Any] | None = None
         self._wrapped = False
+        self._is_open_list = hint in (list, list[Any], list[object])
         # Text is not repeated as a structured value, which would double it on the wire.
         shapeless = (Any, object, type(None), NoReturn, Never, bytes) + (
             () if structured else (str,)
@@ -128,6 +135,8 @@ class Output:
             if type(value) is str:
                 return {"content": [{"type": "text", "text": value}]}
             return infer_result(value, structured=self._structured)
+        if self._adapter is None:
+            value = adopted(value)
         if isinstance(value, types.CallToolResult):
             if value.is_error:
                 return from_model(value)
@@ -152,6 +161,8 @@ class Output:
         structured = {"result": plain} if self._wrapped else plain
         if doubtful and (problems := self._check(structured)):
             raise EncodeError(f"it does not match the output schema: {problems}")
+        if self._is_open_list and _has_blocks(value):
+            return {"content": [*map(to_block, value)], "structuredContent": structured}
         return {"content": [text_block(text)], "structuredContent": structured}
 
 
@@ -169,11 +180,11 @@ _CONTENTS = (types.TextResourceContents, types.BlobResourceContents)
 
 
 def resource_result(uri: str, value: Any, mime_type: str | None) -> Object:
-    if isinstance(value, types.ReadResourceResult):
+    if isinstance(value := adopted(value), types.ReadResourceResult):
         return from_model(value)
     items = value if isinstance(value, list | tuple) else [value]
-    if items and all(isinstance(item, _CONTENTS) for item in items):
-        return {"contents": [from_model(item) for item in items]}
+    if items and all(isinstance(adopted(item), _CONTENTS) for item in items):
+        return {"contents": [from_model(adopted(item)) for item in items]}
     if isinstance(value, str):
         default, body = "text/plain", {"text": value}
     elif isinstance(value, bytes | bytearray | memoryview):

@@ -5,8 +5,7 @@ import contextlib
 import functools
 import inspect
 from collections import ChainMap
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import anyio
@@ -16,6 +15,7 @@ from mcpwire._log import logger
 from mcpwire._server.connection import Body, app_of, connection_of
 from mcpwire._server.context import context_of
 from mcpwire._server.functions import as_async, manager_of
+from mcpwire._server.given import NONE, Given, Overrides, Variables
 from mcpwire._server.hints import body_of
 from mcpwire._server.needs import (
     Dependency,
@@ -23,16 +23,18 @@ from mcpwire._server.needs import (
     Need,
     Needs,
     TheContext,
-    needs_of,
+    Variable,
+    read_dependency,
+    walk,
+    with_variables,
 )
-from mcpwire._server.request import Request
+from mcpwire._server.request import ANNOUNCED, Request
 from mcpwire._session.peer import unwinding
 
 if TYPE_CHECKING:
     from mcpwire._server.fastapi_route import Routes
 
 Use: TypeAlias = Callable[[dict[str, Any]], Awaitable[Any]]
-Overrides: TypeAlias = Mapping[Any, Callable[..., Any]]
 
 # How long a timeout or a question waits for teardown. Past that, teardown goes on by itself.
 _TEARDOWN_SECONDS = 0.5
@@ -53,21 +55,44 @@ def _as_an_exception() -> Iterator[None]:
         raise CancelledError from cancelled
 
 
+@contextlib.contextmanager
+def _announcing_again() -> Iterator[None]:
+    """A subscriber who read at the first notice may have read before teardown had committed."""
+    announced: dict[tuple[Callable[[str], None], str], None] = {}
+    token = ANNOUNCED.set(announced)
+    try:
+        yield
+    finally:
+        ANNOUNCED.reset(token)
+    for announce, what in [*announced]:
+        announce(what)
+
+
+def _is_generator(body: Any) -> bool:
+    return inspect.isasyncgenfunction(body) or inspect.isgeneratorfunction(body)
+
+
 class Injector:
-    def __init__(self, guards: Sequence[Dependency], needs: Needs, thread: bool) -> None:
+    def __init__(
+        self, guards: Sequence[Dependency], needs: Needs, thread: bool, variables: Collection[str]
+    ) -> None:
         """`guards` run first, and their values are dropped."""
-        self._names, self.thread = [*needs], thread
-        self._needs: list[Need] = [*guards, *needs.values()]
-        self._needs_of = functools.cache(needs_of)
+        self._names, self.thread, self._variables = [*needs], thread, variables
+        self._needs = [with_variables(each, variables) for each in (*guards, *needs.values())]
+        self._override = functools.cache(self._read_override)
+        bodies = (body_of(n.function) for n in walk(self._needs) if isinstance(n, Dependency))
+        self._tears_down = any(map(_is_generator, bodies))
         self._uses_fastapi = self._any_is_fastapis(self._needs, {})
         if self._uses_fastapi:
             self._routes.check()
 
+    def _read_override(self, function: Callable[..., Any], marker: Any) -> Dependency:
+        need: Dependency = with_variables(read_dependency(function, marker), self._variables)
+        return need
+
     def overridden(self, need: Dependency, overrides: Overrides) -> Dependency:
-        if not overrides or (function := overrides.get(need.function)) is None:
-            return need
-        needs = self._needs_of(function, native=need.is_native)
-        return replace(need, function=function, needs=needs)
+        function = overrides.get(need.function) if overrides else None
+        return need if function is None else self._override(function, need.marker)
 
     def _any_is_fastapis(self, needs: Iterable[Need], overrides: Overrides) -> bool:
         for need in needs:
@@ -83,9 +108,11 @@ class Injector:
     def _routes(self) -> "Routes":
         from mcpwire._server.fastapi_route import Routes
 
-        return Routes(self._needs)
+        return Routes(self._needs, self._variables)
 
-    async def solve(self, request: Request, use: Use, body: Body | None = None) -> Any:
+    async def solve(
+        self, request: Request, use: Use, variables: Variables = NONE, body: Body | None = None
+    ) -> Any:
         """In the caller's own task, so a cancellation may cut teardown short."""
         outcome: list[Any] = []
 
@@ -100,11 +127,12 @@ class Injector:
 
         own = request.runtime.settings.dependency_overrides
         overrides = ChainMap(own, getattr(app_of(request), "dependency_overrides", {}))
+        given = Given(request, overrides, variables, body)
         if self._uses_fastapi or (overrides and self._any_is_fastapis(self._needs, overrides)):
-            await self._routes.solve(request, use_values, overrides, body)
+            await self._routes.solve(given, use_values)
         else:
             async with contextlib.AsyncExitStack() as stack:
-                solver = _Solver(self, request, stack, overrides, body)
+                solver = _Solver(self, given, stack)
                 with _as_an_exception():
                     values = [await solver.value_of(need) for need in self._needs]
                 await use_values(values)
@@ -113,7 +141,7 @@ class Injector:
         # A dependency that catches a failure to roll back has not made it a success.
         return _Failed.unwrap(outcome.pop())
 
-    async def run(self, request: Request, use: Use) -> Any:
+    async def run(self, request: Request, use: Use, variables: Variables = NONE) -> Any:
         """In a task of its own, which a cancellation reaches once, and never during teardown."""
         tearing_down = False
 
@@ -126,7 +154,8 @@ class Injector:
 
         async def attempt() -> Any:
             try:
-                return await self.solve(request, use_once)
+                with _announcing_again() if self._tears_down else contextlib.nullcontext():
+                    return await self.solve(request, use_once, variables)
             except asyncio.CancelledError:
                 return _Failed(asyncio.CancelledError())
             except BaseException as error:
@@ -167,26 +196,20 @@ def _ended_unheard(task: "asyncio.Task[Any]") -> None:
 class _Solver:
     """One call's `mcpwire.Depends`."""
 
-    def __init__(
-        self,
-        injector: Injector,
-        request: Request,
-        stack: contextlib.AsyncExitStack,
-        overrides: Overrides,
-        body: Body | None,
-    ) -> None:
-        self._injector, self._request, self._stack = injector, request, stack
-        self._overrides, self._body = overrides, body
+    def __init__(self, injector: Injector, given: Given, stack: contextlib.AsyncExitStack) -> None:
+        self._injector, self._given, self._stack = injector, given, stack
         self._values: dict[Any, Any] = {}
 
     async def value_of(self, need: Need) -> Any:
         if isinstance(need, TheContext):
-            return context_of(self._request, need.home)
+            return context_of(self._given.request, need.home)
+        if isinstance(need, Variable):
+            return self._given.variable(need)
         if not isinstance(need, Dependency):
             return self._connection
         if need.marker.use_cache and need.function in self._values:
             return self._values[need.function]
-        chosen = self._injector.overridden(need, self._overrides)
+        chosen = self._injector.overridden(need, self._given.overrides)
         given = {name: await self.value_of(each) for name, each in chosen.needs.items()}
         value = await self._call(chosen.function, given)
         self._values.setdefault(need.function, value)
@@ -196,11 +219,10 @@ class _Solver:
     def _connection(self) -> Any:
         from starlette import requests
 
-        return requests.Request(*connection_of(self._request, self._body))
+        return requests.Request(*connection_of(self._given.request, self._given.body))
 
     async def _call(self, function: Callable[..., Any], given: dict[str, Any]) -> Any:
-        body = body_of(function)
-        if not (inspect.isasyncgenfunction(body) or inspect.isgeneratorfunction(body)):
+        if not _is_generator(body := body_of(function)):
             return await self._blocking(function)(**given)
         manager = manager_of(function(**given))
         if inspect.isasyncgenfunction(body):

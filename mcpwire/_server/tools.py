@@ -10,6 +10,7 @@ from mcpwire._protocol.framing import EncodeError, Object
 from mcpwire._protocol.headers import check_mirrors, find_mirrors
 from mcpwire._server.catalog import Catalog, CommonOptions, Entry
 from mcpwire._server.failures import Failures, WholeResult
+from mcpwire._server.foreign import adopted, names_among_peers
 from mcpwire._server.functions import BadArguments
 from mcpwire._server.placement import Placement
 from mcpwire._server.request import Request, http_failure, sole_cause
@@ -41,7 +42,7 @@ class Tool(Entry):
         self.mirrors = find_mirrors(schema)
         self._check_name()
         hints = options.get("annotations")
-        hints = ToolAnnotations.model_validate(hints) if hints else None
+        hints = ToolAnnotations.model_validate(adopted(hints)) if hints else None
         self.show(inputSchema=schema, outputSchema=self.output.schema, annotations=hints)
 
     def enter(self, outer: Placement) -> None:
@@ -107,7 +108,12 @@ def explain_failure(name: str, error: BaseException) -> Object:
         return tool_failure(str(error) or bare)
     if isinstance(error, BadArguments):
         return tool_failure(f"Invalid arguments for {name}: {error}")
-    logger.error("The tool %s failed", name, exc_info=error)
+    # Not taken for ours, since their clients raise these too, with an upstream server's text.
+    is_peers = {"ToolError", "McpError", "MCPError"} & {*names_among_peers(type(error))}
+    advice = (
+        ". To show its text, raise mcpwire's own, or add it to expose_errors" if is_peers else ""
+    )
+    logger.error("The tool %s failed%s", name, advice, exc_info=error)
     if isinstance(error, EncodeError):
         return tool_failure(f"The result of {name} cannot be sent: {error}")
     return tool_failure(f"The tool {name} failed with an internal error")

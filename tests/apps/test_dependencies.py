@@ -14,7 +14,7 @@ from anyio import from_thread
 from pydantic import BaseModel
 
 from mcpwire import Client, Context, Depends, Router, Server, ToolError, get_context, lowlevel
-from mcpwire.types import PromptReference, TextContent, Tool
+from mcpwire.types import PromptReference, ResourceTemplateReference, TextContent, Tool
 from tests.features.common import both_eras, refusal, server_with, text_of, try_tool
 from tests.support import PATIENCE, until
 
@@ -423,6 +423,72 @@ async def test_the_context_is_found_without_being_passed():
 
 class Wrapper(BaseModel):
     user: Annotated[User, Depends(ada)]
+
+
+@each_marker
+@both_eras
+async def test_a_templates_variables_guard_reads_and_subscriptions(depends, mode):
+    def own(tenant: int, page: int = 1):
+        if (tenant, page) != (1, 1):
+            raise ToolError("Not yours")
+
+    def loaded(tenant: int):
+        return tenant + 100
+
+    router, server = Router(dependencies=[depends(own)]), Server("test")
+    server.include(router)
+
+    @router.resource("t://{tenant}/rows{?page}", list=lambda: ["t://1/rows"])
+    def rows(tenant: str, row: Annotated[int, depends(loaded)], page: int = 1) -> str:
+        return f"{row}"
+
+    @router.watch("feed://{tenant}")
+    async def feed(tenant: str):
+        yield
+
+    async with Client(server, mode=mode) as client:
+        assert [each.uri for each in (await client.list_resources()).resources] == ["t://1/rows"]
+        assert (await client.read_resource("t://1/rows")).contents[0].text == "101"
+        ref = ResourceTemplateReference(uri="t://{tenant}/rows{?page}")
+        assert await client.complete(ref, {"name": "tenant", "value": ""})
+        assert "Invalid tenant" in (await refusal(client.read_resource("t://x/rows"))).message
+        for uri in ("t://2/rows", "t://1/rows?page=2"):
+            assert (await refusal(client.read_resource(uri))).message == "Not yours"
+        for uri in ("t://2/rows", "feed://2"):
+            assert (await refusal(client.subscribe(uri).__aenter__())).message == "Not yours"
+        async with client.subscribe("t://1/rows"), client.subscribe("feed://1"):
+            pass
+        if mode == "2026-07-28":
+            both = {"notifications": {"resourceSubscriptions": ["t://1/rows", "t://2/rows"]}}
+            assert (
+                await refusal(client.request("subscriptions/listen", both))
+            ).message == "Not yours"
+
+
+@each_marker
+@pytest.mark.parametrize("threaded", [False, True])
+async def test_a_change_is_announced_again_once_it_is_committed(depends, threaded):
+    server, stored, has_read = Server("test"), ["old"], asyncio.Event()
+    server.add_resource("db://row", lambda: stored[-1])
+
+    async def begin():
+        yield (pending := [])
+        await has_read.wait()
+        stored.extend(pending)
+
+    @server.tool(thread=threaded)
+    def change(db: Annotated[list, depends(begin)]) -> None:
+        db.append("new")
+        server.notify_updated("db://row")
+
+    async with Client(server) as client, client.subscribe("db://row") as updates:
+        call, reads = asyncio.create_task(client.call_tool("change")), []
+        for _ in range(2):
+            await asyncio.wait_for(anext(updates), PATIENCE)
+            reads.append((await client.read_resource("db://row")).contents[0].text)
+            has_read.set()
+        await call
+    assert reads == ["old", "new"]
 
 
 def takes_an_argument(number: int):

@@ -147,6 +147,19 @@ async def test_the_apps_own_dependencies_just_work(way):
             assert problem == "cookie theme: Field required"
 
 
+async def test_the_endpoints_url_cannot_stand_in_for_a_templates_variable():
+    app, server = FastAPI(), Server("shop")
+    server.mount(app, "/{shop}/mcp")
+
+    def where(shop: str, tenant: str):
+        return f"{shop} {tenant}"
+
+    server.add_resource("t://{shop}/{tenant}", lambda shop, tenant, seen=Depends(where): seen)
+    async with Client(app, path="/soho/mcp?tenant=mine") as peer:
+        assert (await peer.read_resource("t://soho/theirs")).contents[0].text == "soho theirs"
+        assert "differ in their shop" in (await refusal(peer.read_resource("t://bow/mine"))).message
+
+
 async def test_calls_on_one_socket_do_not_share_their_state():
     app, server, both = FastAPI(), Server("shop"), asyncio.Barrier(2)
     server.mount(app)

@@ -142,11 +142,48 @@ def test_a_docstring_that_describes_no_parameter_stays_whole(text):
     assert server_with(documented(text)).get_tool("tool").description == text
 
 
+@pytest.mark.parametrize(
+    ("text", "description", "note"),
+    [
+        ("Args:\n    query: A.\n    ctx: B.", None, "A."),
+        ("Go.\n\nArgs:\nctx: B.\nquery: A.\n\nMore.", "Go.\n\nMore.", "A."),
+        ("Go.\n\nArgs:\n    - `query` (str): A.\n    - **ctx** - B.", "Go.", "A."),
+        ("Go.\n\nArgs:\n    ctx: B.\n    query: A,\n    and on.", "Go.", "A,\nand on."),
+        ("Go.\n\nArgs:\n    query ('x' or 'y'): A.", "Go.", "A. ('x' or 'y')"),
+        (
+            "Go.\n\nArgs:\n    query: A.\n    ctx: B.\n\n    Note: it is final.",
+            "Go.\n\nArgs:\n\n    Note: it is final.",
+            "A.",
+        ),
+        (
+            "Go.\n\nParameters\n----------\nquery : {'x', 'y'}\n    A.\n\nWarning: it is final.",
+            "Go.\n\nParameters\n----------\n\nWarning: it is final.",
+            "A. ({'x', 'y'})",
+        ),
+        ("Go.\n\n:param query (str): A,\nand on.\n:param ctx: B.", "Go.", "A,\nand on."),
+        ("Go.\n\n:param query: A.\n:type query: an ISO date", "Go.", "A. (an ISO date)"),
+    ],
+)
+def test_an_untidy_section_loses_nothing_and_says_nothing_of_ctx(text, description, note):
+    listed = server_with(documented(text)).get_tool("tool")
+    assert listed.description == description
+    assert listed.input_schema["properties"]["query"]["description"] == note
+
+
+def test_a_subclass_whose_filter_would_never_run_is_warned():
+    with pytest.warns(UserWarning, match="never calls ReadOnly._list_tools_mcp") as caught:
+
+        class ReadOnly(Server[dict]):
+            async def _list_tools_mcp(self): ...
+
+    assert caught[0].filename == __file__
+
+
 def test_notes_that_have_no_other_place_stay_in_the_description():
     schema = {"type": "object", "properties": {"query": {}}}
     listed = server_with(documented(STYLES["sphinx"]), input_schema=schema).get_tool("tool")
     assert listed.input_schema == schema
-    assert "limit: How many." in listed.description and "ctx" not in listed.description
+    assert ":param limit: How many." in listed.description and "ctx" not in listed.description
 
 
 @both_eras
@@ -174,11 +211,13 @@ async def test_the_peers_spellings_of_a_name_and_a_log_message_work(mode):
         (lambda: asyncio.run(Server("a").run_async(transport="sse")), "await server.serve_async"),
         (lambda: Server("a", dependencies=["pandas"]), "pyproject.toml"),
         (lambda: Server("a", mask_error_details=False), "expose_errors"),
+        (lambda: Server("a").http_app(), r"write server.mount\(app\)"),
+        (lambda: Server("a").add_tool(lambda: 1, name="a", run_in_thread=False), "use thread="),
         (lambda: Server("a", port=80), r"server.serve\("),
     ],
 )
 def test_other_spellings_are_met_with_what_to_write(attempt, advice):
-    with pytest.raises((TypeError, ValueError), match=advice):
+    with pytest.raises((TypeError, ValueError, AttributeError), match=advice):
         attempt()
 
 
