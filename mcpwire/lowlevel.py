@@ -19,7 +19,7 @@ from mcpwire._front.registry import F, Part
 from mcpwire._protocol.codes import bad_params, quoted
 from mcpwire._protocol.framing import Object, from_model, present
 from mcpwire._protocol.headers import check_mirrors, find_mirrors
-from mcpwire._protocol.methods import LISTS
+from mcpwire._protocol.methods import LISTS, METHODS
 from mcpwire._push.watchers import Watcher
 from mcpwire._runtime import process
 from mcpwire._server.asking import LiveChannel
@@ -265,27 +265,30 @@ class Server(BaseServer):
             with registering(f"{method} handler", function):
                 run = self._runner(method, function, takes)
             handler = functools.partial(
-                self._table.in_context, lambda request: handle(run(request), request)
+                self._table.in_context,
+                lambda request: handle(functools.partial(run, request), request),
             )
             self._table.methods[method] = functools.partial(without_hidden_tools, handler)
             return function
 
         return register
 
-    def _runner(
-        self, method: str, function: Any, takes: Sequence[str]
-    ) -> Callable[[Request], _Run]:
+    def _runner(self, method: str, function: Any, takes: Sequence[str]) -> _Run:
         needs = [n for n, need in needs_of(function).items() if not isinstance(need, TheContext)]
-        guards = () if method in LISTS or method == "logging/setLevel" else self._own.guards
+        guards = self._own.guards if METHODS[method].asks else ()
         # A list's handler may take the request, or nothing.
         if method in LISTS and not inspect.signature(function).parameters.keys() - needs:
             takes = ()
-        if not (needs or guards):
-            call = as_async(function)
-            return lambda _: call if takes else lambda _: call()
-        hook = Hook(function, *takes).placed(None, guards)
-        self._add(Part("handler", method, hook), replacing=True)
-        return lambda request: lambda *values: hook(request, *values[: len(takes)])
+        plain, hook = as_async(function), None
+        if needs or guards:
+            hook = Hook(function, *takes).placed(None, guards)
+            self._add(Part("handler", method, hook), replacing=True)
+
+        def run(request: Request, *values: Any) -> Awaitable[Any]:
+            values = values[: len(takes)]
+            return plain(*values) if hook is None else hook(request, *values)
+
+        return run
 
     def _lister(self, method: str, asking: type[BaseModel], *others: str) -> Callable[[F], F]:
         async def handle(run: _Run, request: Request) -> Object:
@@ -372,7 +375,7 @@ class Server(BaseServer):
                 run = self._runner("resources/subscribe", function, ["uri"])
 
             async def hook(request: Request, uri: str) -> None:
-                await self._table.in_context(lambda _: run(request)(_url(uri)), request)
+                await self._table.in_context(lambda _: run(request, _url(uri)), request)
 
             self._table.subscription_hooks.append((hook, OPEN))
             return function

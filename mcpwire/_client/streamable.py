@@ -97,7 +97,9 @@ class StreamableLink(Link):
             return
         super().abandon(request_id)
         if task is not None:
-            asyncio.get_running_loop().call_later(_PARTING_SECONDS, task.cancel)
+            # With no session, the server can tell which call is meant only by its connection.
+            delay = _PARTING_SECONDS if self._session_id else 0
+            asyncio.get_running_loop().call_later(delay, task.cancel)
 
     async def _exchange(
         self, request_id: RequestId, body: bytes, extra: dict[str, str], ear: Ear | None

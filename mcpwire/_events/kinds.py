@@ -228,7 +228,7 @@ class EventKind(Entry):
         """What this caller gets for these arguments. Raises if that is nothing."""
         bound, confined = self._bind(request.arguments()), {}
         try:
-            await self.placement.run_guards(request)
+            await self.placement.run_guards(request, self.signature.defaults | bound)
             if self._on_subscribe is not None:
                 verdict = await self._on_subscribe(request, bound)
                 if verdict is not None and not verdict:

@@ -87,7 +87,7 @@ class BaseServer(Registry):
         lifespan: Any = options.get("lifespan") or (lambda _: contextlib.nullcontext())
         if inspect.isasyncgenfunction(lifespan):
             lifespan = contextlib.asynccontextmanager(lifespan)
-        self._handlers = handlers
+        self._handlers, handlers.placement = handlers, self._own
         # How deep in routers each layer of middleware lies.
         self._depths: list[int] = []
         self._definition = Definition(
@@ -143,7 +143,7 @@ class BaseServer(Registry):
         """A router's lies inside that of whatever includes it, whichever was registered first."""
         at = sum(depth <= len(placement.path) for depth in self._depths)
         self._depths.insert(at, len(placement.path))
-        ratelimit.number(hook.function, len(self._depths))
+        ratelimit.number(hook.function, self._runtimes.settings, len(self._depths))
         layer = layers.middleware_of(hook, placement, self._handlers.locate)
         self._definition.middleware.insert(at, layer)
         for runtime in self._runtimes.all:

@@ -1,11 +1,14 @@
 """A mount's dependencies: they run for each HTTP request, and may say who its caller is."""
 
 import asyncio
+import contextvars
 import functools
+import time
 from collections.abc import Sequence
 from typing import Any
 
 from starlette.authentication import BaseUser
+from starlette.exceptions import HTTPException
 from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.types import Message
 
@@ -26,6 +29,8 @@ from mcpwire.auth import AccessToken
 from mcpwire.errors import MCPError, ToolError
 from mcpwire.transports._http import ClientGone, HttpRequest, Response
 
+_UNSET = object()
+
 
 class Guard:
     def __init__(self, dependencies: Sequence[Dependency], identify: bool | None) -> None:
@@ -39,40 +44,50 @@ class Guard:
         request = _stand_in(runtime, source)
         body = functools.partial(_body_of, runtime, source)
         try:
-            await self._run(request, body)
+            within = await self._run(request, body)
         except ToolError as error:
             raise Refusal(403, FORBIDDEN, str(error) or "Forbidden") from None
         except (MCPError, ClientGone):
             raise
         except Exception as error:
             return await _as_the_app_answers(error, request, body)
+        # A tenant that a guard sets around a route must be set for the handler too.
+        for variable, value in within.items():
+            if not variable.name.startswith("mcpwire.") and variable.get(_UNSET) is not value:
+                source.cleanups.append(functools.partial(variable.reset, variable.set(value)))
         if source.caller.signed_in:
             self._warns = False
         elif self._warns:
             self._warns = False
             logger.warning(
-                "No dependency of mount() named the caller, so one user can use another's session. "
-                "Return an AccessToken from one, or write identify=False if that is meant"
+                "The dependencies of mount() let in a caller whom they did not name, and one such "
+                "can use another's session. Return an AccessToken from one of them, or write "
+                "identify=True if some callers are meant to be anonymous"
             )
         source.still_welcome = functools.partial(self._passes_again, runtime)
         return None
 
-    async def _run(self, request: Request, body: Body) -> None:
+    async def _run(self, request: Request, body: Body) -> contextvars.Context:
+        """Returns the context variables as they were before teardown."""
         source, scope = request.source, request.source.scope or {}
         if self._takes_user and source.token is None and "user" in scope:
             identify_user(source, scope["user"], scope.get("auth"))
             request.caller = source.caller
 
-        async def take_caller(values: dict[str, Any]) -> None:
+        async def take_caller(values: dict[str, Any]) -> contextvars.Context:
             for value in values.values():
                 if isinstance(value, AccessToken):
+                    if value.expires_at is not None and value.expires_at <= time.time():
+                        raise HTTPException(401, "The token has expired")
                     source.identify(value, by_app=True)
                 elif self._takes_user and isinstance(value, BaseUser):
                     identify_user(source, value, None)
+            return contextvars.copy_context()
 
         current = CURRENT.set(request)
         try:
-            await self._injector.solve(request, take_caller, body=body)
+            within: contextvars.Context = await self._injector.run_here(request, take_caller, body)
+            return within
         finally:
             CURRENT.reset(current)
 

@@ -1,5 +1,6 @@
 """Turns a router's registrations into handlers and middleware that keep to that router."""
 
+import functools
 from typing import Any
 
 from pydantic import BaseModel
@@ -12,7 +13,7 @@ from mcpwire._server.failures import Locate
 from mcpwire._server.hooks import Hook
 from mcpwire._server.placement import Placement
 from mcpwire._server.request import Request
-from mcpwire.errors import MCPError
+from mcpwire.errors import MCPError, ToolError
 
 
 async def answer_method(hook: Hook, placement: Placement, request: Request) -> Object:
@@ -31,11 +32,32 @@ async def hear_notification(hook: Hook, placement: Placement, request: Request) 
         await hook(request)
 
 
+class Unsuccessful(ToolError):
+    """What middleware's dependencies see of a tool error or a question, so that they roll back."""
+
+    def __init__(self, result: Object) -> None:
+        super().__init__("The call failed, or will be sent again")
+        self.result = result
+
+
+def _raise_unless_done(result: Any) -> None:
+    if type(result) is dict and (result.get("isError") or "requestState" in result):
+        raise Unsuccessful(result)
+
+
+async def _with_dependencies(hook: Hook, ctx: Context[Any], call_next: CallNext) -> Object:
+    try:
+        result: Object = await hook(own_request_of(ctx), call_next, judge=_raise_unless_done)
+    except Unsuccessful as unsuccessful:
+        return unsuccessful.result
+    return result
+
+
 def middleware_of(hook: Hook, placement: Placement, locate: Locate) -> Middleware:
     placed = hook.placed(placement.home)
     layer: Middleware = hook.function
     if placed.needs or placed is not hook:
-        layer = lambda ctx, call_next: placed(own_request_of(ctx), call_next)  # noqa: E731
+        layer = functools.partial(_with_dependencies, placed)
     if not placement.path:
         return layer
 

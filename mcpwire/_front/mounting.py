@@ -7,6 +7,7 @@ from typing import Any
 
 from starlette.applications import Starlette
 from starlette.middleware.authentication import AuthenticationMiddleware
+from starlette.middleware.base import BaseHTTPMiddleware
 
 from mcpwire._front.guard import Guard
 from mcpwire._log import logger
@@ -44,10 +45,21 @@ def mount(
 
     @contextlib.contextmanager
     def starting() -> Iterator[None]:
-        if guard is None and identify is None and not has_verifier and _signs_users_in(app):
+        if (
+            guard is None
+            and identify is None
+            and not has_verifier
+            and _has(app, AuthenticationMiddleware)
+        ):
             logger.warning(
                 "The app's users are anonymous at %s, so one can use another's session. Write "
                 "mount(app, identify=True), or identify=False if that is meant",
+                path,
+            )
+        if dependencies is None and not has_verifier and _has(app, BaseHTTPMiddleware):
+            logger.warning(
+                "The app's HTTP middleware does not run for WebSockets at %s. If it checks "
+                "callers, give mount() dependencies=[...] that do, and otherwise dependencies=[]",
                 path,
             )
         with _starting_lasting_dependencies(app, [*guards, *all_needs()]):
@@ -56,8 +68,8 @@ def mount(
     asgi.mount(runtimes, app, path, guard, starting)
 
 
-def _signs_users_in(app: Starlette) -> bool:
-    return any(is_subclass(each.cls, AuthenticationMiddleware) for each in app.user_middleware)
+def _has(app: Starlette, middleware: type) -> bool:
+    return any(is_subclass(each.cls, middleware) for each in app.user_middleware)
 
 
 @contextlib.contextmanager

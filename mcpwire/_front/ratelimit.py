@@ -13,7 +13,7 @@ from mcpwire._server.definition import CallNext
 from mcpwire._server.hooks import Hook
 from mcpwire._server.request import Request
 from mcpwire._server.sealing import fingerprint
-from mcpwire._session.settings import as_tuple
+from mcpwire._session.settings import Settings, as_tuple
 from mcpwire.errors import MCPError, RateLimitError
 
 # After Redis has failed, calls do not wait for it again for this long.
@@ -46,15 +46,16 @@ class RateLimit:
         self._key = None if key is None else Hook(key, "ctx", thread=False)
         self._here = limits.strategies.FixedWindowRateLimiter(limits.storage.MemoryStorage())
         self._redis_failed_at: float | None = None
-        # Its place among the server's middleware, which is the same in every process.
-        self._number = 0
+        # Its place among each server's middleware, which is the same in every process.
+        self._numbers: dict[Settings, int] = {}
 
     async def __call__(self, ctx: Context[Any], call_next: CallNext) -> Object:
         if ctx.method in self._methods:
             request = own_request_of(ctx)
             who = _caller_of(request) if self._key is None else await self._key(request)
             if who is not None:
-                await self._count(request.runtime, fingerprint(self._number, str(who)))
+                number = self._numbers.get(request.runtime.settings)
+                await self._count(request.runtime, fingerprint(number, str(who)))
         return await call_next(ctx)
 
     async def _count(self, runtime: Runtime, who: str) -> None:
@@ -83,10 +84,10 @@ class RateLimit:
         return self._here.get_window_stats(rate, who).reset_time
 
 
-def number(layer: object, position: int) -> None:
+def number(layer: object, server: Settings, position: int) -> None:
     """Two limits of the same rate must not share a count in Redis."""
-    if isinstance(layer, RateLimit) and not layer._number:  # noqa: SLF001
-        layer._number = position  # noqa: SLF001
+    if isinstance(layer, RateLimit):
+        layer._numbers.setdefault(server, position)  # noqa: SLF001
 
 
 def _caller_of(request: Request) -> Hashable:

@@ -68,7 +68,8 @@ class Router(Registry):
         except ValueError as error:
             hint = "; give it a prefix=" if part.kind in ("tool", "prompt") else ""
             raise ValueError(f"Cannot include the router: {error}{hint}") from None
-        for part in parts:
+        # First those that a server may refuse, so that it is not left with half a router.
+        for part in sorted(parts, key=lambda part: part.kind not in ("server", "custom route")):
             self._add(part)
         router._parents.append((self, placement))
 

@@ -137,9 +137,11 @@ class Runtime:
         if not self.ready:
             raise self.failure or RuntimeError("The server was stopped while it started")
 
-    def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
-        """Run background work until the runtime stops, apart from any request's context."""
-        task = self.loop.create_task(work, context=contextvars.Context())
+    def spawn(
+        self, work: Coroutine[Any, Any, Any], context: contextvars.Context | None = None
+    ) -> "asyncio.Task[Any]":
+        """Run background work until the runtime stops, by default in an empty context."""
+        task = self.loop.create_task(work, context=context or contextvars.Context())
         self._tasks.add(task)
         task.add_done_callback(self._reap)
         return task

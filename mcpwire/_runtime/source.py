@@ -59,7 +59,9 @@ class Source:
 
     def identify(self, token: AccessToken, by_app: bool = False) -> None:
         self.token = token
-        self.caller = Caller(token.subject, token.client_id, token.scopes, True, False, by_app)
+        self.caller = Caller(
+            token.subject, token.client_id, token.scopes, signed_in=True, by_app=by_app
+        )
 
 
 class Trusted(Source):

@@ -5,7 +5,7 @@ import bisect
 import copy
 import inspect
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Generic, Self, TypeAlias, TypedDict, TypeVar
 
 from pydantic import BaseModel
@@ -69,8 +69,6 @@ class Entry:
     position = 0
     # Whether a router's prefix is put before its key, and a docstring's notes in its schema.
     is_named = False
-    # Of its URI template.
-    variables: Sequence[str] = ()
 
     def __init__(
         self, function: Any, options: CommonOptions, known: Any, schema: Object | None = None
@@ -87,6 +85,8 @@ class Entry:
             if value is not None and not isinstance(value, kind := _OPTION_TYPES.get(name, object)):
                 raise TypeError(f"{name} must be {getattr(kind, '__name__', kind)}, not {value!r}")
         self.signature = Signature(function, schema, documented=self.is_named)
+        # What its dependencies may take too.
+        self.variables = [*self.signature.defaults]
         self._function, self._thread = function, options.get("thread", True)
         self.key = options.get("name") or name_of(function)
         self.listing: Object = {}
@@ -98,7 +98,7 @@ class Entry:
 
     def _place(self, placement: Placement) -> None:
         self.placement = placement
-        self.without_uri = placement.without_guards_of(self.variables)
+        self.without_arguments = placement.without_guards_of(self.variables)
         # Whether some caller may be kept from it.
         self.restricted = bool(placement.scopes or placement.rules)
         needs, thread = self.signature.needs, self._thread
@@ -133,16 +133,9 @@ class Entry:
             raise bad_params(f"Invalid {noun} for {self.key}: {error}") from None
         if self.injector is None:
             return shape(await self.run(**bound))
-        variables = {name: given.get(name) for name in self.variables}
-        return await self.call_injected(bound, request, shape, variables)
+        return await self.call_injected(bound, request, shape)
 
-    async def call_injected(
-        self,
-        bound: Object,
-        request: Request,
-        shape: Shape[T],
-        variables: Mapping[str, str | None] = {},
-    ) -> T:
+    async def call_injected(self, bound: Object, request: Request, shape: Shape[T]) -> T:
         """The result takes shape before teardown, so a row can still load and a failure undo."""
 
         async def use(filled: Object) -> T:
@@ -151,6 +144,7 @@ class Entry:
             return shape(await self.run(**(bound | filled)))
 
         assert self.injector is not None
+        variables = self.signature.defaults | bound
         result: T = await self.injector.run(request, use, variables)
         return result
 

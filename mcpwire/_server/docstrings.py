@@ -47,7 +47,8 @@ def read_docstring(
             for name in note.names if note.text else ():
                 notes[name] = f"{notes.get(name, '')} {note.text}".strip()
         spans = [note.span for note in taken]
-        is_emptied = taken and not _without(text, spans, head[1], body_end).strip()
+        # What follows a blank line is prose, which needs no such heading.
+        is_emptied = taken and not _without(text, spans, head[1], body_end).partition("\n")[0]
         cuts += [head, *spans] if is_emptied else spans
     if cuts:
         text = re.sub(r"\n\s*\n\n", "\n\n", _without(text, sorted(cuts), 0, len(text))).strip()

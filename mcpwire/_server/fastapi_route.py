@@ -4,6 +4,8 @@ If one dependency of a function is FastAPI's, all go this way, so that they shar
 one order of teardown.
 """
 
+import contextlib
+import contextvars
 import copy
 import functools
 import inspect
@@ -16,7 +18,6 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,9 +29,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mcpwire._server.connection import connection_of
 from mcpwire._server.context import context_of
-from mcpwire._server.functions import is_async, manager_of
-from mcpwire._server.given import Given
-from mcpwire._server.hints import body_of, name_of
+from mcpwire._server.given import Given, has_teardown
+from mcpwire._server.hints import name_of
 from mcpwire._server.needs import (
     Dependency,
     FromFastAPI,
@@ -38,6 +38,7 @@ from mcpwire._server.needs import (
     TheConnection,
     TheContext,
     Variable,
+    lasts_a_lifespan,
     read_dependency,
     walk,
     with_variables,
@@ -52,9 +53,10 @@ class _Call:
     use: Callable[[list[Any]], Awaitable[None]]
     failed: bool = False
     background: Any = None
+    context: contextvars.Context | None = None
 
 
-_call: ContextVar[_Call] = ContextVar("mcpwire.fastapi_call")
+_call = contextvars.ContextVar[_Call]("mcpwire.fastapi_call")
 
 
 class _Unsent(fastapi.Response):
@@ -103,7 +105,7 @@ class Routes:
         finally:
             _call.reset(token)
         if call.background is not None:
-            given.request.runtime.spawn(call.background())
+            given.request.runtime.spawn(call.background(), call.context)
 
 
 async def _unused(message: object) -> None:
@@ -120,6 +122,8 @@ def _api_route(path: str, needs: Sequence[Need], twins: "_Twins") -> APIRoute:
         except BaseException:
             call.failed = True
             raise
+        # For background tasks, before teardown resets what a dependency has set.
+        call.context = contextvars.copy_context()
         return _Unsent()
 
     endpoint.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -141,7 +145,7 @@ class _Twins(Mapping[Any, Any]):
 
     def __init__(self, variables: Collection[str]) -> None:
         self._variables = variables
-        self._twins: dict[tuple[Any, bool], Callable[..., Any]] = {}
+        self._twins: dict[tuple[Any, ...], Callable[..., Any]] = {}
         self._originals: dict[Any, Dependency] = {}
         self._replacement = functools.cache(self._twin_of_override)
 
@@ -161,22 +165,18 @@ class _Twins(Mapping[Any, Any]):
         return inspect.Parameter(name, _KEYWORD, default=marker)
 
     def _twin(self, need: Dependency) -> Callable[..., Any]:
+        if lasts_a_lifespan(need):
+            # The app keeps its one value under the function itself.
+            return need.function
         # FastAPI would let the URL's query set what a `mcpwire.Depends` leaves at its default.
-        function, hidden = need.function, need.is_native and bool(need.others)
-        # Releases of FastAPI differ in what else they can call.
-        is_odd = need.is_native and not (
-            inspect.isfunction(function) and body_of(function) is function
-        )
-        if not (hidden or is_odd or any(map(_is_ours, walk(need.needs.values())))):
-            self._originals.setdefault(function, need)
-            return function
-        if (function, hidden) not in self._twins:
+        others = () if need.is_native else need.others
+        if (key := (need.function, *need.needs, len(others))) not in self._twins:
             parameters = [self.parameter(name, each) for name, each in need.needs.items()]
-            parameters += [] if hidden else [each.replace(kind=_KEYWORD) for each in need.others]
-            self._twins[function, hidden] = twin = _wrapper_of(function)
+            parameters += [each.replace(kind=_KEYWORD) for each in others]
+            self._twins[key] = twin = _wrapper_of(need.function)
             twin.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
             self._originals[twin] = need
-        return self._twins[function, hidden]
+        return self._twins[key]
 
     def _twin_of_override(self, function: Callable[..., Any], original: Dependency | None) -> Any:
         marker = fastapi.Depends() if original is None else original.marker
@@ -199,27 +199,16 @@ class _Twins(Mapping[Any, Any]):
 
 
 def _wrapper_of(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A plain function of the same kind, since FastAPI calls each kind in its own way."""
+    """Left to itself, a cancelled FastAPI closes a session that a thread is still using."""
 
-    async def async_generator(**values: Any) -> AsyncIterator[Any]:
-        async with manager_of(function(**values)) as value:
-            yield value
+    async def entered(**values: Any) -> AsyncIterator[Any]:
+        async with contextlib.AsyncExitStack() as stack:
+            yield await _call.get().given.enter(function, values, stack)
 
-    def generator(**values: Any) -> Iterator[Any]:
-        with manager_of(function(**values)) as value:
-            yield value
+    async def called(**values: Any) -> Any:
+        return await _call.get().given.call(function, values)
 
-    async def coroutine(**values: Any) -> Any:
-        return await function(**values)
-
-    def plain(**values: Any) -> Any:
-        return function(**values)
-
-    if inspect.isasyncgenfunction(body := body_of(function)):
-        return async_generator
-    if inspect.isgeneratorfunction(body):
-        return generator
-    return coroutine if inspect.iscoroutinefunction(body) or is_async(function) else plain
+    return entered if has_teardown(function) else called
 
 
 def _giver_of(need: TheContext | Variable) -> Callable[[], Awaitable[Any]]:
@@ -230,9 +219,3 @@ def _giver_of(need: TheContext | Variable) -> Callable[[], Awaitable[Any]]:
         return context_of(given.request, need.home)
 
     return give
-
-
-def _is_ours(need: Need) -> bool:
-    return isinstance(need, TheContext | Variable) or (
-        isinstance(need, Dependency) and need.is_native
-    )

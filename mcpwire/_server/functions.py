@@ -85,13 +85,6 @@ def as_async(
     return call
 
 
-def manager_of(made: Any) -> Any:
-    """What a generator function returned, which is one already if `contextlib` decorated it."""
-    if inspect.isasyncgen(made):
-        return contextlib.asynccontextmanager(lambda: made)()
-    return contextlib.contextmanager(lambda: made)() if inspect.isgenerator(made) else made
-
-
 def _in_worker(work: Callable[[], Any]) -> Any:
     IN_WORKER.set(True)
     return work()
@@ -154,6 +147,8 @@ class Signature:
             elif name not in fixed:
                 refuse_foreign_context(name, hint := hints.get(name, Any))
                 parameters[name] = (hint, parameter.default)
+        # Of each argument, or None.
+        self.defaults = {name: _plain_default(each[1]) for name, each in parameters.items()}
         fixed |= self.needs.keys()
         movable = parameters.keys() if documented and written is None else ()
         self.description, notes = read_docstring(function, movable, fixed)
@@ -272,6 +267,12 @@ def _notes(hint: Any) -> list[str]:
         elif isinstance(each, FieldInfo) and each.description:
             notes.clear()
     return notes
+
+
+def _plain_default(default: Any) -> Any:
+    if isinstance(default, FieldInfo):
+        return None if default.is_required() or default.default_factory else default.default
+    return None if default is inspect.Parameter.empty else default
 
 
 def _with_note(hint: Any, default: Any, note: str) -> tuple[Any, Any]:

@@ -1,49 +1,128 @@
-"""What one call gives its dependencies, whichever of the two solvers runs them."""
+"""One call's dependencies at work: what each is given, and how it is set up and torn down.
 
+Both solvers call each dependency through this, so they agree on threads and cancellation.
+"""
+
+import asyncio
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
+import anyio
+import anyio.to_thread
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from mcpwire._protocol.codes import bad_params
 from mcpwire._server.connection import Body
+from mcpwire._server.functions import as_async
+from mcpwire._server.hints import body_of
 from mcpwire._server.needs import Variable
 from mcpwire._server.request import Request
 from mcpwire._server.schemas import describe
 
-# Every variable of a template. An optional one that the URI leaves out is None.
-Variables: TypeAlias = Mapping[str, str | None]
+# Every argument of an entry, or variable of a template. One that was left out is None.
+Variables: TypeAlias = Mapping[str, Any]
 Overrides: TypeAlias = Mapping[Any, Callable[..., Any]]
 
 NONE: Variables = MappingProxyType({})
 
 
-class Given(NamedTuple):
+class CancelledError(asyncio.CancelledError, Exception):
+    """What teardown sees of a cancellation, so that `except Exception` rolls back too."""
+
+
+@contextlib.contextmanager
+def as_an_exception() -> Iterator[None]:
+    try:
+        yield
+    except asyncio.CancelledError as cancelled:
+        raise CancelledError from cancelled
+
+
+def has_teardown(function: Callable[..., Any]) -> bool:
+    return inspect.isasyncgenfunction(body := body_of(function)) or inspect.isgeneratorfunction(
+        body
+    )
+
+
+@dataclass(eq=False, slots=True)
+class Given:
     request: Request
     overrides: Overrides
     variables: Variables
     body: Body | None
+    thread: bool
+    tearing_down: bool = False
 
     def variable(self, need: Variable) -> Any:
         name, default = need.parameter.name, need.parameter.default
-        text, in_path = (
+        value, in_path = (
             self.variables[name],
             (self.request.source.scope or {}).get("path_params", {}),
         )
         # The app's own dependency may mean the endpoint's path, which is all that a guard has seen.
-        if name in in_path and str(in_path[name]) != text:
-            raise bad_params(f"The URI and the endpoint's path differ in their {name}")
-        has_default = default is not need.parameter.empty and not isinstance(default, FieldInfo)
+        if name in in_path and str(in_path[name]) != str(value):
+            raise bad_params(f"The request and the endpoint's path differ in their {name}")
+        field = default if isinstance(default, FieldInfo) else FieldInfo(default=default)
+        if value is None and default is not need.parameter.empty and not field.is_required():
+            return field.get_default(call_default_factory=True)
         try:
-            return default if text is None and has_default else _adapter(need).validate_python(text)
+            return _adapter(need).validate_python(value)
         except ValidationError as error:
-            raise bad_params(f"Invalid {name} in the URI: {describe(error)}") from None
+            raise bad_params(f"Invalid {name}: {describe(error)}") from None
+
+    async def call(self, function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
+        with as_an_exception():
+            return await as_async(function, thread=self.thread, patient=True)(**values)
+
+    async def enter(
+        self,
+        function: Callable[..., Any],
+        values: Mapping[str, Any],
+        stack: contextlib.AsyncExitStack,
+    ) -> Any:
+        """Runs a generator up to its `yield`, and leaves the rest to `stack`."""
+        # It is a context manager already if `contextlib` has decorated it.
+        made = function(**values)
+        if inspect.isasyncgenfunction(body_of(function)):
+            wrap: Any = contextlib.asynccontextmanager
+            with as_an_exception():
+                value = await stack.enter_async_context(
+                    wrap(lambda: made)() if inspect.isasyncgen(made) else made
+                )
+        else:
+            manager = (
+                contextlib.contextmanager(lambda: made)() if inspect.isgenerator(made) else made
+            )
+            value = await self._enter_plain(manager, stack)
+        stack.callback(setattr, self, "tearing_down", True)
+        return value
+
+    async def _enter_plain(self, manager: Any, stack: contextlib.AsyncExitStack) -> Any:
+        async def leave(*failure: Any) -> Any:
+            if not self.thread:
+                return manager.__exit__(*failure)
+            # Not under the threads' limit: all of those may be waiting for what this releases.
+            limiter = anyio.CapacityLimiter(1)
+            return await anyio.to_thread.run_sync(manager.__exit__, *failure, limiter=limiter)
+
+        def enter() -> Any:
+            value = manager.__enter__()
+            # Here, since a cancellation drops what the thread returns.
+            stack.push_async_exit(leave)
+            return value
+
+        return await self.call(enter, {})
 
 
 @functools.lru_cache(maxsize=1024)
 def _adapter(need: Variable) -> TypeAdapter[Any]:
-    hint = need.parameter.annotation
-    return TypeAdapter(Any if hint is need.parameter.empty else hint)
+    hint, default = need.parameter.annotation, need.parameter.default
+    hint = Any if hint is need.parameter.empty else hint
+    bounds = default.metadata if isinstance(default, FieldInfo) else ()
+    return TypeAdapter(Annotated[hint, *bounds] if bounds else hint)

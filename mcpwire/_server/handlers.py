@@ -40,6 +40,8 @@ class Handlers:
             tuple[Callable[[Request, str], Awaitable[Any]], Placement]
         ] = []
         self.completers: list[tuple[Hook, Placement]] = []
+        # The server's own, for what no entry answers.
+        self.placement = OPEN
         self.failures = Failures(self.locate)
         # Of custom methods, and by the start of the methods whose "name" is a catalog's.
         self.placements: dict[str, Placement] = {}
@@ -78,7 +80,7 @@ class Handlers:
         except ValidationError as error:
             raise bad_params(f"Invalid {error.title}: {describe(error)}") from None
         entry = await self.entry_for(ref, request)
-        placement = OPEN if entry is None else entry.without_uri
+        placement = self.placement if entry is None else entry.without_arguments
         await placement.run_guards(request)
         field = entry.signature.schema["properties"].get(argument.name, {}) if entry else {}
         found = None
@@ -103,6 +105,7 @@ class Handlers:
 
     async def admit(self, uri: str, request: Request) -> bool:
         """Raises to refuse a subscription. False lets it stand and never tells it of a change."""
+        await self.placement.run_guards(request)
         await self._ask_hooks(uri, request, OPEN)
         return True
 
@@ -158,8 +161,8 @@ class Catalogs(Handlers):
         return await self.resources.catalog_for(ref.uri).get(ref.uri, request)
 
     async def admit(self, uri: str, request: Request) -> bool:
-        followed = await self.resources.followed(uri, request)
-        placement, variables = followed or (OPEN, {})
+        followed = await self.resources.followed(uri, request, self.placement)
+        placement, variables = followed or (self.placement, {})
         placement.require_scopes(request)
         await placement.run_guards(request, variables)
         # A URI that names nothing can be subscribed to, so a refusal would give a hidden one away.
@@ -184,7 +187,7 @@ class Catalogs(Handlers):
         # What is left out here is refused by the handler.
         uris = uris[: request.runtime.limits.max_subscriptions]
         valid = [uri for uri in uris if type(uri) is str and len(uri) <= MAX_URI_LENGTH]
-        found = [await self.resources.followed(uri, request) for uri in valid]
+        found = [await self.resources.followed(uri, request, OPEN) for uri in valid]
         return [placement for placement, _ in filter(None, found)]
 
     def find_watcher(self, uri: str) -> Watcher | None:

@@ -169,6 +169,10 @@ def annotations_in(hint: Any, *, nested: bool = False) -> list[Any]:
             for field in part.model_fields.values():
                 found += (*field.metadata, field.default)
                 parts.append(field.annotation)
+        elif nested and isinstance(part, type) and _has_fields(part) and part not in seen:
+            seen.append(part)
+            found += vars(part).values()
+            parts += getattr(part, "__annotations__", {}).values()
         elif nested or get_origin(part) in (Union, types.UnionType):
             parts += get_args(part)
     return found

@@ -1,18 +1,21 @@
 """A user's function that the server calls with values of its own, and with its dependencies."""
 
+import contextlib
 import copy
 import functools
 import inspect
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from mcpwire._server.context import context_of
 from mcpwire._server.functions import as_async
-from mcpwire._server.needs import Dependency, Need, Needs, TheContext, at_home, needs_of
+from mcpwire._server.needs import Dependency, Needs, TheContext, at_home, needs_of
 from mcpwire._server.request import CURRENT, Request
 
 if TYPE_CHECKING:
     from mcpwire._server.solving import Injector
+
+Judge: TypeAlias = Callable[[Any], None]
 
 
 def injector_for(
@@ -38,30 +41,35 @@ class Hook:
         self._signature = inspect.signature(function)
         self._guards: Sequence[Dependency] = ()
         self._home: Hashable = None
-        self._ctx_at = takes.index("ctx") if "ctx" in takes else None
-        self._given, self.needs = self._assign(takes, needs_of(function))
+        self.needs, values = self._assign(takes)
+        self._given = self._without(self.needs)
+        self._ctx_at = values.index("ctx") if "ctx" in values else None
         self._prepare()
 
-    def _assign(self, takes: Sequence[str], found: dict[str, Need]) -> tuple[Any, dict[str, Need]]:
-        """The signature of what is given by position, and what is filled in by name."""
-        wanted = {name: need for name, need in found.items() if type(need) is not TheContext}
+    def _without(self, names: Collection[str]) -> inspect.Signature:
+        rest = [each for each in self._signature.parameters.values() if each.name not in names]
+        return self._signature.replace(parameters=rest)
+
+    def _fits(self, needs: Needs, values: Sequence[str]) -> bool:
+        with contextlib.suppress(TypeError):
+            self._without(needs).bind(*values)
+            return True
+        return False
+
+    def _assign(self, takes: Sequence[str]) -> tuple[Needs, Sequence[str]]:
+        """What is filled in by name, and what is given by position."""
+        found = needs_of(self.function)
+        if "call_next" in takes:
+            # Middleware has to pass its Context on, whatever it calls that or hints it as.
+            found.pop(next(iter(self._signature.parameters), ""), None)
+        dependencies = {name: need for name, need in found.items() if type(need) is not TheContext}
+        if not dependencies and self._fits({}, takes):
+            return {}, takes
         without_ctx = [name for name in takes if name != "ctx"]
-        choices = [(wanted, takes), (found, without_ctx)]
-        if wanted:
-            choices.reverse()
-        problems = []
-        for needs, values in choices[: 2 if found else 1]:
-            rest = [each for each in self._signature.parameters.values() if each.name not in needs]
-            given = self._signature.replace(parameters=rest)
-            try:
-                given.bind(*values)
-            except TypeError as error:
-                problems.append(error)
-                continue
-            if values is without_ctx:
-                self._ctx_at = None
-            return given, needs
-        raise problems[0]
+        if found and "call_next" not in takes and self._fits(found, without_ctx):
+            return found, without_ctx
+        self._without(dependencies).bind(*takes)
+        return dependencies, takes
 
     def _prepare(self) -> None:
         self._injector = injector_for(self._guards, self.needs, self._home)
@@ -76,18 +84,28 @@ class Hook:
         other._prepare()  # noqa: SLF001
         return other
 
-    async def __call__(self, request: Request, *values: Any) -> Any:
+    async def __call__(self, request: Request, *values: Any, judge: Judge | None = None) -> Any:
+        """`judge` may raise on seeing the result, so that teardown takes it for a failure."""
         if (at := self._ctx_at) is not None:
             values = (*values[:at], context_of(request, self._home), *values[at:])
         if self._injector is not None:
-            return await self._injector.run(request, functools.partial(self._call, request, values))
+            return await self._injector.run(
+                request, functools.partial(self._call, request, values, judge)
+            )
         if not self.needs:
             return await self._run(*values)
-        return await self._call(request, values, dict.fromkeys(self.needs, context_of(request)))
+        return await self._call(
+            request, values, None, dict.fromkeys(self.needs, context_of(request))
+        )
 
-    async def _call(self, request: Request, values: tuple[Any, ...], filled: dict[str, Any]) -> Any:
+    async def _call(
+        self, request: Request, values: tuple[Any, ...], judge: Judge | None, filled: dict[str, Any]
+    ) -> Any:
         if self._home is not None:
             CURRENT.set(context_of(request, self._home))
         bound = self._signature.bind_partial()
         bound.arguments.update(self._given.bind(*values).arguments | filled)
-        return await self._run(*bound.args, **bound.kwargs)
+        result = await self._run(*bound.args, **bound.kwargs)
+        if judge is not None:
+            judge(result)
+        return result

@@ -16,7 +16,7 @@ from mcpwire._server.foreign import adopted
 from mcpwire._server.hints import name_of
 from mcpwire._server.request import Handler, Request, http_failure
 from mcpwire._server.schemas import describe
-from mcpwire.errors import MCPError
+from mcpwire.errors import MCPError, ToolError
 
 # Starts a cursor that names a template, and that template's own cursor if it has given one.
 _MARK = "t."
@@ -41,7 +41,8 @@ class Lister(Entry):
             )
         except Exception as error:
             # One template that is closed to this caller must not close the whole list.
-            if (http := http_failure(error)) is not None and http.status in (401, 403):
+            http = http_failure(error)
+            if isinstance(error, ToolError) or (http is not None and http.status in (401, 403)):
                 return {"resources": []}
             raise
 

@@ -67,7 +67,7 @@ class FromFastAPI:
 
 @dataclass(eq=False, frozen=True)
 class Variable:
-    """Of a resource's URI template, which is to a dependency what a path parameter is."""
+    """An entry's argument or a template's variable, which a dependency names as its own."""
 
     parameter: inspect.Parameter = field(repr=False)
 
@@ -106,6 +106,8 @@ def need_of(parameter: inspect.Parameter, *, native: bool = False) -> Need | Non
     """None for an argument. `native` is for a parameter of a `mcpwire.Depends`."""
     name, hint, kinds = parameter.name, parameter.annotation, alternatives(parameter.annotation)
     marks = [*annotations_in(hint), parameter.default]
+    if any(inspect.isfunction(each) and each.__name__ in ("Depends", "Security") for each in marks):
+        raise TypeError(f"the parameter {name} names Depends without calling it")
     if markers := [*filter(is_marker, marks)]:
         return dependency_of(markers[-1], kinds[0], f"the parameter {name}")
     for each in annotations_in(hint, nested=True):
@@ -153,34 +155,35 @@ def needs_of(function: Callable[..., Any]) -> dict[str, Need]:
 
 
 def with_variables(need: Any, names: Collection[str]) -> Any:
-    """The same need, where a template has these variables. Refuses one that cannot be met there."""
+    """The same need, for an entry with these arguments. Refuses one that cannot be met there."""
     if not isinstance(need, Dependency):
         return need
     needs = {name: with_variables(each, names) for name, each in need.needs.items()}
     others = []
     for each in need.others:
-        if _is_variable(each, names):
+        if _is_variable(each, need, names):
             needs[each.name] = Variable(each)
         elif need.is_native and each.default is each.empty and each.kind not in _VARIADIC:
             refuse_foreign_context(each.name, each.annotation)
             raise TypeError(
                 f"in the dependency {name_of(need.function)}(), nothing fills the parameter "
-                f"{each.name}: it can take the Context, dependencies and a template's variables"
+                f"{each.name}: it can take the Context, dependencies and the entry's own arguments"
             )
         else:
             others.append(each)
     return replace(need, needs=needs, others=tuple(others))
 
 
-def _is_variable(parameter: inspect.Parameter, names: Collection[str]) -> bool:
-    marks = (*annotations_in(parameter.annotation), parameter.default)
-    query = _classes("fastapi.params", "Query")
-    return parameter.name in names and not any(isinstance(each, query) for each in marks)
+def _is_variable(parameter: inspect.Parameter, owner: Dependency, names: Collection[str]) -> bool:
+    """A check must see what the function will. But a `mcpwire.Depends` keeps its own defaults."""
+    return parameter.name in names and not (
+        owner.is_native and parameter.default is not parameter.empty
+    )
 
 
 def takes_variables(guard: Dependency, names: Collection[str]) -> bool:
     dependencies = (each for each in walk([guard]) if isinstance(each, Dependency))
-    return any(_is_variable(other, names) for each in dependencies for other in each.others)
+    return any(_is_variable(other, each, names) for each in dependencies for other in each.others)
 
 
 def guards_of(given: Iterable[Any]) -> tuple[Dependency, ...]:

@@ -88,22 +88,24 @@ class Placement:
             raise InsufficientScope(self.scopes)
 
     def without_guards_of(self, variables: Collection[str]) -> "Placement":
-        """For a use of a template that has no URI, such as listing its resources."""
+        """For a use that has no arguments yet: a completion, or a template's list."""
         guards = tuple(each for each in self.guards if not takes_variables(each, variables))
         return self if len(guards) == len(self.guards) else replace(self, guards=guards)
 
-    async def run_guards(self, request: Request, variables: Mapping[str, str | None] = {}) -> None:
+    async def run_guards(self, request: Request, variables: Mapping[str, Any] = {}) -> None:
         """For a use that does not call the entry's function, such as a subscription."""
         if not self.guards:
             return
-        injector, varies = self._prepared(tuple(variables))
+        injector, varies = self.guards_for(tuple(variables))
         # A request may name thousands of one template's URIs.
         if varies or self not in request.remembered():
             await injector.run(request, _nothing, variables)
             request.remembered()[self] = True
 
     @cached_property
-    def _prepared(self) -> Callable[[tuple[str, ...]], tuple[Any, bool]]:
+    def guards_for(self) -> Callable[[tuple[str, ...]], tuple[Any, bool]]:
+        """From the names of variables: what runs the guards, and whether they take any."""
+
         def prepare(names: tuple[str, ...]) -> tuple[Any, bool]:
             varies = any(takes_variables(each, names) for each in self.guards)
             return injector_for(self.guards, {}, None, variables=names), varies

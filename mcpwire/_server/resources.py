@@ -44,7 +44,6 @@ def _template_for(uri: str, signature: Signature) -> Template:
 
 class Resource(Entry):
     def __init__(self, uri: str, function: Callable[..., Any], options: ResourceOptions) -> None:
-        self.variables = Template(uri).names
         super().__init__(function, options, ResourceOptions)
         self.key, self.template = uri, _template_for(uri, self.signature)
         self.mime_type = options.get("mime_type") or guess_mime_type(self.signature.returns)
@@ -57,7 +56,7 @@ class Resource(Entry):
         if (lister := options.get("list")) is not None:
             if not self.template.names:
                 raise ValueError("list is for a template; a fixed resource is listed as it is")
-            self.lister = Lister(lister, self._thread).within(self.without_uri)
+            self.lister = Lister(lister, self._thread).within(self.without_arguments)
 
     def enter(self, outer: Placement) -> None:
         super().enter(outer)
@@ -112,18 +111,20 @@ class Resources:
                 return resource, values
         return None
 
-    async def followed(self, uri: str, request: Request) -> tuple[Placement, Object] | None:
+    async def followed(
+        self, uri: str, request: Request, outermost: Placement
+    ) -> tuple[Placement, Object] | None:
         """Where a subscription's subject stands, and its variables. None if it is hidden."""
         if (found := await self.find(uri, request)) is not None:
-            return found[0].placement, dict.fromkeys(found[0].variables) | found[1]
+            return found[0].placement, found[0].signature.defaults | found[1]
         if next(self._fitting(uri), None) is not None:
             return None
         for watcher, _ in self._watching(uri):
-            variables = dict.fromkeys(watcher.template.names) | (watcher.template.match(uri) or {})
+            variables = watcher.signature.defaults | (watcher.template.match(uri) or {})
             return (
                 (watcher.placement, variables) if await watcher.placement.shows(request) else None
             )
-        return OPEN, {}
+        return outermost, {}
 
     async def list(self, request: Request) -> Object:
         listers = [
@@ -148,6 +149,8 @@ class Resources:
     def add_watcher(self, watcher: _Watcher) -> Template:
         if (uri := watcher.template.text) in self._watchers:
             raise ValueError(f"{uri!r} already has a watcher")
+        # Now, so that a guard which cannot run for it is refused at once.
+        watcher.placement.guards_for(tuple(watcher.signature.defaults))
         self._watchers[uri] = watcher
         return watcher.template
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import subprocess
 import sys
@@ -428,7 +429,7 @@ class Wrapper(BaseModel):
 @each_marker
 @both_eras
 async def test_a_templates_variables_guard_reads_and_subscriptions(depends, mode):
-    def own(tenant: int, page: int = 1):
+    def own(tenant: int, page: int):
         if (tenant, page) != (1, 1):
             raise ToolError("Not yours")
 
@@ -443,7 +444,7 @@ async def test_a_templates_variables_guard_reads_and_subscriptions(depends, mode
         return f"{row}"
 
     @router.watch("feed://{tenant}")
-    async def feed(tenant: str):
+    async def feed(tenant: str, page: int = 1):
         yield
 
     async with Client(server, mode=mode) as client:
@@ -491,6 +492,126 @@ async def test_a_change_is_announced_again_once_it_is_committed(depends, threade
     assert reads == ["old", "new"]
 
 
+@each_marker
+async def test_a_check_sees_the_argument_that_the_function_will(depends):
+    def must_own(project: int):
+        if project != 1:
+            raise ToolError("Not yours")
+
+    def keeps(note: str = "own"):
+        return note
+
+    def show(project: int, seen: Annotated[str, Depends(keeps)], note: str = "") -> str:
+        return f"{project} {seen}"
+
+    server = Server("test")
+    server.add_tool(show, dependencies=[depends(must_own)])
+    server.add_prompt(show, dependencies=[depends(must_own)])
+    async with Client(server.asgi(), path="/mcp?project=1&note=url") as client:
+        assert text_of(await client.call_tool("show", {"project": 1, "note": "sent"})) == "1 own"
+        assert text_of(await client.call_tool("show", {"project": 2}), error=True) == "Not yours"
+        assert (await refusal(client.get_prompt("show", {"project": "2"}))).message == "Not yours"
+
+
+async def test_fastapis_optional_parameter_is_the_argument_too():
+    def owner_of(owner: str | None = None, page: int = fastapi.Query(1, ge=1)):
+        return f"{owner} {page}"
+
+    def tool(owner: str, seen: Annotated[str, fastapi.Depends(owner_of)], page: int | None = None):
+        return seen
+
+    assert text_of((await try_tool(tool, {"owner": "bob"}))[1]) == "bob 1"
+    assert "Invalid page" in (await refusal(try_tool(tool, {"owner": "bob", "page": 0}))).message
+
+
+@each_marker
+@each_kind
+async def test_a_cancellation_during_set_up_waits_for_its_thread(depends, kind):
+    begin, log = transactions(kind)
+    querying, release = threading.Event(), threading.Event()
+
+    def user(db: Annotated[list, depends(begin)]):
+        querying.set()
+        release.wait(PATIENCE)
+        db.append("still in use")
+
+    async def tool(who: Annotated[None, depends(user)]) -> None:
+        log.append("ran")
+
+    async with Client(server_with(tool), mode="legacy") as client:
+        call = asyncio.create_task(client.call_tool("tool"))
+        await until(querying.is_set)
+        call.cancel()
+        await asyncio.wait([call])
+        await client.request("ping")
+        release.set()
+        await until(lambda: len(log) == 2)
+    assert log == ["still in use", "CancelledError"]
+
+
+@each_marker
+async def test_a_timeout_does_not_cut_short_the_rollback_after_a_refusal(depends):
+    release, log = asyncio.Event(), []
+
+    async def begin():
+        try:
+            yield
+        finally:
+            await release.wait()
+            log.append("rolled back")
+
+    async def refuse(db: Annotated[None, depends(begin)]):
+        raise ToolError("No")
+
+    async with Client(
+        server_with(lambda: 1, timeout=0.05, dependencies=[depends(refuse)])
+    ) as client:
+        assert "timeout" in text_of(await client.call_tool("tool"), error=True)
+        release.set()
+        await until(lambda: log)
+
+
+@each_marker
+async def test_middlewares_transaction_rolls_back_for_a_tool_error_and_a_round(depends):
+    (begin, log), server = transactions("async"), Server("test")
+
+    @server.middleware
+    async def transaction(request: fastapi.Request, call_next, db: Annotated[list, depends(begin)]):
+        return await call_next(request)
+
+    @server.tool
+    async def tool(ctx: Context) -> None:
+        await ctx.elicit("Sure?", Yes)
+        raise ToolError("No")
+
+    async with Client(server, elicitation_callback=lambda *_: {"action": "decline"}) as client:
+        assert text_of(await client.call_tool("tool"), error=True) == "No"
+    assert log == ["commit", "Unsuccessful", "Unsuccessful"]
+
+
+@both_eras
+@pytest.mark.parametrize("kind", [Server, lowlevel.Server], ids=["decorators", "table"])
+async def test_the_servers_own_guard_what_no_entry_answers(kind, mode):
+    def deny():
+        raise ToolError("No")
+
+    server = kind("test", dependencies=[Depends(deny)])
+    server.completion(lambda *_: ["secret"])
+    if kind is Server:
+        server.add_prompt(lambda word: word, name="p")
+    else:
+        server.list_resources()(list)
+    async with Client(server, mode=mode) as client:
+        completing = client.complete(PromptReference(name="p"), {"name": "word", "value": ""})
+        assert (await refusal(completing)).message == "No"
+        assert (await refusal(client.subscribe("order://7").__aenter__())).message == "No"
+
+
+@dataclasses.dataclass
+class Holder:
+    user: str = Depends(ada)
+
+
 def takes_an_argument(number: int):
     pass
 
@@ -510,6 +631,8 @@ def takes_a_socket(socket: fastapi.WebSocket):
         (Annotated[int, fastapi.Depends(reads_a_form)], r"reads_a_form\(\) reads a body"),
         (Annotated[int, fastapi.Depends(takes_a_socket)], "socket is a WebSocket"),
         (list[Annotated[User, Depends(ada)]], "value has a dependency inside its type"),
+        (Holder, "value has a dependency inside its type"),
+        (Annotated[User, fastapi.Depends], "value names Depends without calling it"),
         (Wrapper, "value has a dependency inside its type"),
         (Annotated[object, Depends("ada")], "value needs a function"),
     ],

@@ -253,10 +253,7 @@ async def test_processes_share_their_counts_and_keep_their_own_while_redis_is_do
     def worker():
         server = Server("test", redis=cluster.url)
         for name in ("a", "b"):
-            router = Router(prefix=name)
-            router.add_tool(lambda: "ok", name="tool")
-            router.middleware(RateLimit("5/hour"))
-            server.include(router)
+            server.include(limited("5/hour"), prefix=name)
         return server
 
     async with contextlib.AsyncExitStack() as stack:

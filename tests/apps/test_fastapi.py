@@ -32,7 +32,7 @@ import mcpwire
 from mcpwire import Client, ConnectionClosedError, Context, Limits, MCPError, Server
 from mcpwire.auth import AccessToken
 from tests.deployment.cluster import Cluster
-from tests.deployment.peers import HELLO, WAYS, Peer, bearer, client, http, request, stateless, text
+from tests.deployment.peers import WAYS, Peer, bearer, client, http, request, stateless, text
 from tests.features.common import refusal, text_of
 from tests.support import PATIENCE, serving, until
 
@@ -263,18 +263,38 @@ async def test_a_guard_can_read_the_body_and_use_the_apps_exception_handlers():
 
 
 @each_way
-async def test_a_guard_is_torn_down_before_a_stream_begins(way):
+async def test_a_guard_is_torn_down_before_a_stream_begins_and_its_variables_stay(way):
     app, server, held = FastAPI(), shop(), []
 
-    def database():
-        held.append(1)
+    tenant = ContextVar("tenant", default="all tenants")
+    server.add_tool(lambda: tenant.get(), name="tenant")
+
+    async def database():
+        held.append(tenant.set("acme"))
         yield
-        held.pop()
+        tenant.reset(held.pop())
 
     server.mount(app, dependencies=[Depends(database), Depends(as_caller)])
     async with serving(app) as address, Peer(way, address, headers=bearer("bob")) as peer:
         await peer.subscribe("a://b")
         assert held == []
+        assert text(await peer.call("tenant")) == "acme"
+
+
+async def test_a_guards_token_that_has_expired_is_refused():
+    app = FastAPI()
+    shop().mount(app, dependencies=[Depends(lambda: AccessToken(subject="ada", expires_at=1))])
+    with pytest.raises(ConnectionClosedError, match=r"401.*expired"):
+        await Client(app).__aenter__()
+
+
+async def test_http_middleware_that_leaves_the_websocket_open_is_logged(caplog):
+    for dependencies in (None, []):
+        app = FastAPI()
+        app.middleware("http")(lambda request, call_next: call_next(request))
+        shop().mount(app, dependencies=dependencies)
+        async with Client(app):
+            assert caplog.text.count("does not run for WebSockets at /mcp") == 1
 
 
 async def test_starlette_alone_can_have_a_guard():
@@ -348,16 +368,19 @@ async def test_bob_cannot_use_or_end_adas_session(how, way, workers):
         assert text(await ada.call("wipe")) == "wiped"
 
 
-async def test_a_session_from_before_a_sign_in_goes_to_the_first_who_signs_in():
-    async with serving(identified("middleware", shop())) as address, http() as web:
-        url = f"http://{address}/mcp"
-        opened = await web.post(url, json=request("initialize", HELLO))
-        session = {"Mcp-Session-Id": opened.headers["mcp-session-id"]}
-        statuses = [
-            (await web.post(url, json=request("ping"), headers=session | who)).status_code
-            for who in ({}, bearer("ada"), bearer("bob"), {}, bearer("ada"))
-        ]
-    assert statuses == [200, 200, 404, 404, 200]
+@pytest.mark.parametrize("way", ["http-session", "sse"])
+async def test_a_session_from_before_a_sign_in_goes_to_the_first_who_signs_in(way):
+    async with serving(identified("middleware", shop())) as address, Peer(way, address) as peer:
+        await peer.subscribe("a://b")
+        statuses = []
+        for who in ({}, bearer("ada"), bearer("bob"), {}, bearer("ada")):
+            answer = await peer.http.post(
+                peer.url, json=request("ping"), headers=peer.headers | who
+            )
+            statuses.append(answer.is_success)
+        assert statuses == [True, True, False, False, True]
+        # An SSE client's own stream cannot have its header. Any other is opened again with it.
+        assert way == "sse" or await peer.ended()
 
 
 @each_sign_in

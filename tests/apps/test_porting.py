@@ -152,15 +152,16 @@ def test_a_docstring_that_describes_no_parameter_stays_whole(text):
         ("Go.\n\nArgs:\n    query ('x' or 'y'): A.", "Go.", "A. ('x' or 'y')"),
         (
             "Go.\n\nArgs:\n    query: A.\n    ctx: B.\n\n    Note: it is final.",
-            "Go.\n\nArgs:\n\n    Note: it is final.",
+            "Go.\n\n    Note: it is final.",
             "A.",
         ),
         (
             "Go.\n\nParameters\n----------\nquery : {'x', 'y'}\n    A.\n\nWarning: it is final.",
-            "Go.\n\nParameters\n----------\n\nWarning: it is final.",
+            "Go.\n\nWarning: it is final.",
             "A. ({'x', 'y'})",
         ),
         ("Go.\n\n:param query (str): A,\nand on.\n:param ctx: B.", "Go.", "A,\nand on."),
+        ("Go.\n:param ctx:\n:param query: A.\n:return:", "Go.\n:return:", "A."),
         ("Go.\n\n:param query: A.\n:type query: an ISO date", "Go.", "A. (an ISO date)"),
     ],
 )

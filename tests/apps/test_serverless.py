@@ -103,10 +103,10 @@ async def test_hanging_up_cancels_the_call():
             started.set()
             await asyncio.Event().wait()
 
-    async with serving(server.asgi()) as address, Peer("http-session", address) as peer:
-        await peer.start("wait")
+    async with serving(server.asgi()) as address, client("http-session", address) as peer:
+        call = asyncio.create_task(peer.call_tool("wait"))
         await started.wait()
-        await peer.hang_up(peer.latest)
+        call.cancel()
         await asyncio.wait_for(ended.wait(), PATIENCE)
 
 

@@ -86,6 +86,9 @@ class Sse:
         mine = opener.caller is source.caller or source.caller.may_use(opener.caller.identity)
         if session is None or session.closed or not mine:
             raise _unknown_session()
+        if source.caller.by_app:
+            # The first to sign in on an anonymous stream has it from then on.
+            opener.caller = source.caller
         outbox = session.outbox
         if outbox.size > 2 * outbox.limit:
             raise over_limit("Too many unread replies", "max_queued_bytes", outbox.limit, 429)

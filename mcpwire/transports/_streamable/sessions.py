@@ -82,7 +82,11 @@ class HttpSession(Session):
     def apply(self, changes: Changes) -> None:
         super().apply(changes)
         self._client_field = changes.get(CLIENT) or self._client_field
-        self.user = changes.get(USER) or self.user
+        if changes.get(USER, self.user) != self.user and (user := changes[USER]):
+            self.user = user
+            # Whoever opened the stream was not signed in. Its owner opens it again.
+            if self.pump is not None:
+                self.pump.stop()
         self.streamed = self.streamed or STREAMED in changes
 
     def follow(self, *, wanted: bool) -> None:
