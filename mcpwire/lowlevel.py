@@ -25,7 +25,7 @@ from mcpwire._runtime import process
 from mcpwire._server.asking import LiveChannel
 from mcpwire._server.context import Context, context_of, request_of
 from mcpwire._server.foreign import adopted
-from mcpwire._server.functions import BadArguments, as_async, registering
+from mcpwire._server.functions import BadArguments, registering
 from mcpwire._server.handlers import Handlers, without_hidden_tools
 from mcpwire._server.hooks import Hook
 from mcpwire._server.needs import TheContext, needs_of
@@ -34,6 +34,7 @@ from mcpwire._server.request import Handler, Request
 from mcpwire._server.results import Output, resource_result, to_block, tool_failure
 from mcpwire._server.schemas import compile_schema
 from mcpwire._server.templates import checked_uri
+from mcpwire._server.threads import as_async
 from mcpwire._server.tools import explain_failure, within
 from mcpwire._session.peer import Call
 from mcpwire.errors import MCPError

@@ -29,10 +29,10 @@ from mcpwire._runtime.runtime import Runtime, Runtimes
 from mcpwire._runtime.source import InsufficientScope
 from mcpwire._server.catalog import Catalog
 from mcpwire._server.definition import Definition
-from mcpwire._server.functions import is_async
 from mcpwire._server.hints import name_of
 from mcpwire._server.needs import refuse_needs
 from mcpwire._server.request import Handler, Request
+from mcpwire._server.threads import is_async
 
 if TYPE_CHECKING:
     from mcpwire._backends.redis_eventlog import BlockingWriter

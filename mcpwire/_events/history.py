@@ -8,7 +8,7 @@ from typing import Any
 
 from mcpwire._backends.eventlog import PAGE_BYTES, Log, Page, Record
 from mcpwire._events.kinds import EventKind
-from mcpwire._server.functions import as_async
+from mcpwire._server.threads import as_async
 from mcpwire.events import EventPage, StoredEvent
 
 _ROWS = 200

@@ -18,13 +18,15 @@ from mcpwire._protocol.events import FORBIDDEN, MODES, iso_time
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.headers import find_mirrors
 from mcpwire._server.catalog import Entry
-from mcpwire._server.functions import BadArguments, is_async
+from mcpwire._server.functions import BadArguments
 from mcpwire._server.hints import hints_of, is_subclass
 from mcpwire._server.hooks import Hook
+from mcpwire._server.http_errors import http_failure
 from mcpwire._server.needs import Need, refuse_needs
 from mcpwire._server.placement import Placement
-from mcpwire._server.request import Request, http_failure, sole_cause
+from mcpwire._server.request import Request, sole_cause
 from mcpwire._server.schemas import describe, schema_of
+from mcpwire._server.threads import is_async
 from mcpwire._session.settings import as_tuple
 from mcpwire.errors import MCPError, ToolError
 

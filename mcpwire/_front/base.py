@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from mcpwire._front import layers, porting, ratelimit
+from mcpwire._front import layers, porting
 from mcpwire._front.registry import F, Part, Registry, check_exception_class
 from mcpwire._protocol import framing
 from mcpwire._protocol.framing import Object
@@ -143,6 +143,8 @@ class BaseServer(Registry):
         """A router's lies inside that of whatever includes it, whichever was registered first."""
         at = sum(depth <= len(placement.path) for depth in self._depths)
         self._depths.insert(at, len(placement.path))
+        from mcpwire._front import ratelimit
+
         ratelimit.number(hook.function, self._runtimes.settings, len(self._depths))
         layer = layers.middleware_of(hook, placement, self._handlers.locate)
         self._definition.middleware.insert(at, layer)

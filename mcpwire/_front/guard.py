@@ -21,8 +21,9 @@ from mcpwire._runtime.session import Session
 from mcpwire._runtime.source import Source
 from mcpwire._server.asking import LiveChannel
 from mcpwire._server.connection import Body, app_of, connection_of
+from mcpwire._server.http_errors import http_failure
 from mcpwire._server.needs import Dependency
-from mcpwire._server.request import CURRENT, Request, http_failure
+from mcpwire._server.request import CURRENT, Request
 from mcpwire._server.solving import Injector
 from mcpwire._session.peer import Call
 from mcpwire.auth import AccessToken

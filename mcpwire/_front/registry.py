@@ -13,10 +13,11 @@ from mcpwire._protocol.methods import METHODS
 from mcpwire._protocol.topics import LIST_TOPICS, is_uri
 from mcpwire._runtime.runtime import Runtimes
 from mcpwire._server.foreign import names_among_peers
-from mcpwire._server.functions import is_async, registering
+from mcpwire._server.functions import registering
 from mcpwire._server.hooks import Hook
 from mcpwire._server.placement import OPEN, Placement
 from mcpwire._server.request import ANNOUNCED
+from mcpwire._server.threads import is_async
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -25,7 +26,7 @@ _PREFIXED = ("tool", "prompt")
 _OF_A_ROUTER = ("middleware", "subscription hook", "completion handler", "exception handler")
 
 
-@dataclass(eq=False, frozen=True)
+@dataclass(eq=False, repr=False)
 class Part:
     """One registration. Its value is built once, however many routers it passes through."""
 

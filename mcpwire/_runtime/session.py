@@ -64,8 +64,8 @@ class Session(Peer):
         limits = self.limits
         if self.runtime.closing:
             raise shutting_down()
-        excess = len(self.in_flight) - self.listens - limits.max_in_flight
-        if excess >= 0 and excess >= self._extra_room(call.method):
+        excess = len(self.in_flight) - limits.max_in_flight
+        if excess >= 0 and excess >= self.listens + self._extra_room(call.method):
             raise over_limit("Too many requests in flight", "max_in_flight", limits.max_in_flight)
         if call.outbox.size > limits.max_queued_bytes:
             raise over_limit("Too many unread replies", "max_queued_bytes", limits.max_queued_bytes)

@@ -2,7 +2,6 @@
 
 import base64
 import bisect
-import copy
 import inspect
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -15,12 +14,13 @@ from mcpwire._protocol.codes import bad_params, quoted
 from mcpwire._protocol.framing import Object
 from mcpwire._server.context import context_of
 from mcpwire._server.foreign import adopted
-from mcpwire._server.functions import BadArguments, Signature, as_async
+from mcpwire._server.functions import BadArguments, Signature
 from mcpwire._server.hints import name_of
 from mcpwire._server.hooks import injector_for
 from mcpwire._server.needs import Need
 from mcpwire._server.placement import OPEN, Placement
 from mcpwire._server.request import CURRENT, Request
+from mcpwire._server.threads import as_async
 from mcpwire.errors import MCPError
 from mcpwire.types import CacheHint, Icon
 
@@ -111,7 +111,10 @@ class Entry:
 
     def within(self, outer: Placement) -> Self:
         """A copy for one server's catalog, as the routers on the way there have it."""
-        other = copy.copy(self)
+        # Not `copy.copy`, whose result has slower attributes, at a cost to every call.
+        other = object.__new__(type(self))
+        for name, value in vars(self).items():
+            setattr(other, name, value)
         other.listing = dict(self.listing)
         if outer is not OPEN:
             other.enter(outer)

@@ -25,6 +25,8 @@ from mcpwire.types import CacheHint, CallToolResult
 
 _UNCACHED = CacheHint()
 _malformed = partial(Refusal, 400, INVALID_PARAMS)
+# Looked up once, since every call uses these.
+_row_of, _set_current, _reset_current = METHODS.get, CURRENT.set, CURRENT.reset
 _RETRY = frozenset({"requestState", "inputResponses"})
 
 
@@ -64,7 +66,7 @@ class Dispatcher:
 
     async def dispatch(self, session: Session, call: Call) -> Object:
         method, params, source, runtime = call.method, call.params, call.source, session.runtime
-        meta, row, caller = params.get("_meta"), METHODS.get(method, CUSTOM), source.caller
+        meta, row, caller = params.get("_meta"), _row_of(method, CUSTOM), source.caller
         if meta is None:
             meta = {}
         elif type(meta) is not dict:
@@ -75,7 +77,7 @@ class Dispatcher:
             revision = _stateless_revision(meta)
         channel = (RoundChannel if revision.stateless else LiveChannel)(session, call)
         request = Request(runtime, method, row, params, meta, revision, source, caller, channel)
-        current = CURRENT.set(request)
+        current = _set_current(request)
         try:
             if call.id is None:
                 await self._handlers.notified(request)
@@ -84,10 +86,10 @@ class Dispatcher:
         finally:
             # Each is part of a cycle, which would keep the request until a garbage collection.
             request.context = None
-            CURRENT.reset(current)
+            _reset_current(current)
         if stateless:
             return self._stateless_result(request, row, result)
-        return result if row.shape is None else row.shape(result, revision)
+        return result if (shape := row.shape) is None else shape(result, revision)
 
     def _route(self, request: Request) -> Awaitable[Object]:
         method, row, channel = request.method, request.row, request.channel

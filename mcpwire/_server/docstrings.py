@@ -4,13 +4,9 @@ The library reads each note. It cannot give back what it did not understand, so 
 found here, and any line that is not part of one stays.
 """
 
-import functools
-import inspect
 import re
 from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
-
-from mcpwire._server.hints import layers
+from typing import NamedTuple
 
 _TITLE = r"(?i:(?:(?:keyword|other) )?(?:args|arguments|parameters|params))"
 _GOOGLE_HEAD = re.compile(rf"^{_TITLE}: *\n", re.MULTILINE)
@@ -30,18 +26,16 @@ class _Note(NamedTuple):
     text: str
 
 
-def read_docstring(
-    function: Any, movable: Collection[str], hidden: Collection[str]
-) -> tuple[str | None, dict[str, str]]:
-    """The description, and the note on each of the `movable` parameters.
+def take_notes(
+    text: str, movable: Collection[str], hidden: Collection[str]
+) -> tuple[str, dict[str, str]]:
+    """What is left of `text`, and the note on each of the `movable` parameters.
 
     Notes on `hidden` ones are dropped.
     """
-    docs = (each.__doc__ for each in layers(function) if each.__doc__ != functools.partial.__doc__)
-    text = inspect.cleandoc(next(filter(None, docs), ""))
     notes: dict[str, str] = {}
     cuts, known = [], {*movable, *hidden}
-    for head, body_end, found in _sections(text) if known else ():
+    for head, body_end, found in _sections(text):
         taken = [note for note in found if known.issuperset(note.names)]
         for note in taken:
             for name in note.names if note.text else ():
@@ -52,7 +46,7 @@ def read_docstring(
         cuts += [head, *spans] if is_emptied else spans
     if cuts:
         text = re.sub(r"\n\s*\n\n", "\n\n", _without(text, sorted(cuts), 0, len(text))).strip()
-    return text or None, {name: note for name, note in notes.items() if name in movable}
+    return text, {name: note for name, note in notes.items() if name in movable}
 
 
 def _without(text: str, spans: list[tuple[int, int]], start: int, end: int) -> str:
@@ -81,7 +75,7 @@ def _sections(text: str) -> Iterator[tuple[tuple[int, int], int, list[_Note]]]:
         found = re.compile(entry, re.MULTILINE).finditer(text, head.end(), end)
         yield head.span(), end, [_read("numpydoc", m.span(), m[0]) for m in found]
     entry = rf"^{_SPHINX}.*(?:{_DEEPER.format(indent='')}|\n[^:\s].*)*"
-    for m in re.finditer(entry, text, re.MULTILINE) if ":" in text else ():
+    for m in re.finditer(entry, text, re.MULTILINE):
         # The library takes a type only before the name, and a field of its own only beside a note.
         tidy = re.sub(r"^:type (\w+): *(.*)", r":param \1 (\2):", m[0])
         typed = re.match(rf"{_SPHINX}(\w+ \(.*?\):.*)", tidy, re.DOTALL)

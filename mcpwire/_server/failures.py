@@ -9,8 +9,9 @@ from mcpwire._protocol.framing import EncodeError, Object, from_model
 from mcpwire._server.functions import BadArguments
 from mcpwire._server.hints import name_of
 from mcpwire._server.hooks import Hook
+from mcpwire._server.http_errors import http_failure
 from mcpwire._server.placement import Placement
-from mcpwire._server.request import Handler, Request, http_failure
+from mcpwire._server.request import Handler, Request
 from mcpwire.errors import MCPError, ResourceNotFoundError, ToolError
 from mcpwire.types import CallToolResult, TextContent
 
@@ -29,7 +30,7 @@ class WholeResult(ToolError):
         self.result: Object = from_model(result) | {"isError": True}
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Rule:
     kind: type[Exception]
     # None shows the exception's own text.

@@ -1,12 +1,10 @@
-"""A user's function: its arguments, checked, and the way to call it."""
+"""A user's function: its arguments, published and checked."""
 
-import asyncio
-import concurrent.futures
 import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from types import UnionType
 from typing import Annotated, Any, NotRequired, Union, get_args, get_origin
 
@@ -15,14 +13,13 @@ from pydantic.fields import FieldInfo
 
 from mcpwire._protocol import framing
 from mcpwire._protocol.framing import Object
-from mcpwire._server.asking import IN_WORKER
 from mcpwire._server.context import context_of
-from mcpwire._server.docstrings import read_docstring
 from mcpwire._server.hints import (
     alternatives,
     annotations_in,
     fixed_by_partials,
     hints_of,
+    layers,
     name_of,
     typed_dict,
 )
@@ -51,64 +48,6 @@ def registering(kind: str, function: Any) -> Iterator[None]:
         error_class = ValueError if isinstance(error, ValueError) else TypeError
         reason = describe(error) if isinstance(error, ValidationError) else error
         raise error_class(f"Cannot register the {kind} {name_of(function)}(): {reason}") from error
-
-
-def is_async(function: Any) -> bool:
-    call = type(function).__call__
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(call)
-
-
-def as_async(
-    function: Callable[..., Any], *, thread: bool = True, patient: bool = False
-) -> Callable[..., Awaitable[Any]]:
-    """A plain function runs in a worker thread, unless it must stay on the loop's.
-
-    If `patient`, a cancellation waits for that thread, which may be using a dependency.
-    """
-    if is_async(function):
-        return function
-
-    async def call(*args: Any, **kwargs: Any) -> Any:
-        if thread:
-            from anyio.to_thread import run_sync
-
-            work = functools.partial(function, *args, **kwargs)
-            if patient:
-                result = await _to_its_end(work)
-            else:
-                result = await run_sync(_in_worker, work, abandon_on_cancel=True)
-        else:
-            result = function(*args, **kwargs)
-        # A plain wrapper around an async function hands back its coroutine.
-        return await result if inspect.isawaitable(result) else result
-
-    return call
-
-
-def _in_worker(work: Callable[[], Any]) -> Any:
-    IN_WORKER.set(True)
-    return work()
-
-
-async def _to_its_end(work: Callable[[], Any]) -> Any:
-    from anyio.to_thread import run_sync
-
-    running: concurrent.futures.Future[None] = concurrent.futures.Future()
-
-    def unless_cancelled() -> Any:
-        if not running.set_running_or_notify_cancel():
-            return None
-        try:
-            return _in_worker(work)
-        finally:
-            running.set_result(None)
-
-    try:
-        return await run_sync(unless_cancelled, abandon_on_cancel=True)
-    except asyncio.CancelledError:
-        if not running.cancel():
-            await asyncio.wrap_future(running)
-        raise
 
 
 class Signature:
@@ -151,10 +90,10 @@ class Signature:
         self.defaults = {name: _plain_default(each[1]) for name, each in parameters.items()}
         fixed |= self.needs.keys()
         movable = parameters.keys() if documented and written is None else ()
-        self.description, notes = read_docstring(function, movable, fixed)
+        self.description, notes = _read_docstring(function, movable, fixed)
         for name, note in notes.items():
             parameters[name] = _with_note(*parameters[name], note)
-        self._validate: Callable[[Object], Object]
+        self.validate: Callable[[Object], Object]
         if written is None:
             self.schema = self._from_hints(parameters)
         else:
@@ -163,6 +102,8 @@ class Signature:
         self._decoded = object if written is None else (list, dict)
         fields = self.schema.get("properties", {})
         self.never_text = [name for name in fields if not may_be_text(fields[name], self.schema)]
+        # Whether `bind` would add nothing to `validate`.
+        self.is_direct = not self.never_text and self.context_name is None
 
     def _from_hints(self, parameters: dict[str, tuple[Any, Any]]) -> Object:
         fields = {name: _field(*parameter) for name, parameter in parameters.items()}
@@ -195,7 +136,7 @@ class Signature:
                     raise BadArguments(text)
             return bound
 
-        self._validate = validate
+        self.validate = validate
         return schema
 
     def _from_schema(
@@ -227,7 +168,7 @@ class Signature:
                 if name in parameters or (takes_any and name not in fixed)
             }
 
-        self._validate = validate
+        self.validate = validate
         return schema
 
     def bind(self, arguments: Object, request: Request | None) -> Object:
@@ -237,7 +178,7 @@ class Signature:
                 with contextlib.suppress(MCPError):
                     if isinstance(value := framing.decode(text.encode()), self._decoded):
                         arguments = {**arguments, name: value}
-        bound = self._validate(arguments)
+        bound = self.validate(arguments)
         if self.context_name is not None and request is not None:
             bound[self.context_name] = context_of(request)
         return bound
@@ -267,6 +208,18 @@ def _notes(hint: Any) -> list[str]:
         elif isinstance(each, FieldInfo) and each.description:
             notes.clear()
     return notes
+
+
+def _read_docstring(
+    function: Any, movable: Collection[str], hidden: Collection[str]
+) -> tuple[str | None, dict[str, str]]:
+    docs = (each.__doc__ for each in layers(function) if each.__doc__ != functools.partial.__doc__)
+    text, notes = inspect.cleandoc(next(filter(None, docs), "")), dict[str, str]()
+    if ":" in text or "---" in text:
+        from mcpwire._server.docstrings import take_notes
+
+        text, notes = take_notes(text, movable, hidden)
+    return text or None, notes
 
 
 def _plain_default(default: Any) -> Any:

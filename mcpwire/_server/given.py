@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Annotated, Any, TypeAlias
+from urllib.parse import parse_qsl
 
 import anyio
 import anyio.to_thread
@@ -19,11 +20,11 @@ from pydantic.fields import FieldInfo
 
 from mcpwire._protocol.codes import bad_params
 from mcpwire._server.connection import Body
-from mcpwire._server.functions import as_async
 from mcpwire._server.hints import body_of
 from mcpwire._server.needs import Variable
 from mcpwire._server.request import Request
 from mcpwire._server.schemas import describe
+from mcpwire._server.threads import as_async
 
 # Every argument of an entry, or variable of a template. One that was left out is None.
 Variables: TypeAlias = Mapping[str, Any]
@@ -61,13 +62,12 @@ class Given:
 
     def variable(self, need: Variable) -> Any:
         name, default = need.parameter.name, need.parameter.default
-        value, in_path = (
-            self.variables[name],
-            (self.request.source.scope or {}).get("path_params", {}),
-        )
-        # The app's own dependency may mean the endpoint's path, which is all that a guard has seen.
-        if name in in_path and str(in_path[name]) != str(value):
-            raise bad_params(f"The request and the endpoint's path differ in their {name}")
+        value, scope = self.variables[name], self.request.source.scope or {}
+        in_url = dict(parse_qsl(scope.get("query_string", b"").decode("latin-1")))
+        in_url |= scope.get("path_params", {})
+        # The app's own dependency may mean the URL's, which is all that a mount's guard has seen.
+        if name in in_url and str(in_url[name]) != str(value):
+            raise bad_params(f"The request and the endpoint's URL differ in their {name}")
         field = default if isinstance(default, FieldInfo) else FieldInfo(default=default)
         if value is None and default is not need.parameter.empty and not field.is_required():
             return field.get_default(call_default_factory=True)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from mcpwire._server.context import context_of
-from mcpwire._server.functions import as_async
 from mcpwire._server.needs import Dependency, Needs, TheContext, at_home, needs_of
 from mcpwire._server.request import CURRENT, Request
+from mcpwire._server.threads import as_async
 
 if TYPE_CHECKING:
     from mcpwire._server.solving import Injector

@@ -14,7 +14,8 @@ from mcpwire._protocol.framing import Object
 from mcpwire._server.catalog import CommonOptions, Entry
 from mcpwire._server.foreign import adopted
 from mcpwire._server.hints import name_of
-from mcpwire._server.request import Handler, Request, http_failure
+from mcpwire._server.http_errors import http_failure
+from mcpwire._server.request import Handler, Request
 from mcpwire._server.schemas import describe
 from mcpwire.errors import MCPError, ToolError
 

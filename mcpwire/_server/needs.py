@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, get_origin
 
 from mcpwire._server.context import Context
@@ -19,7 +19,7 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 _PEERS = ("fastmcp.server.", "mcp.server.", "uncalled_for.", "docket.")
 
 
-@dataclass(eq=False, frozen=True, repr=False)
+@dataclass(eq=False, repr=False)
 class Marker:
     dependency: Callable[..., Any] | None
     use_cache: bool
@@ -33,7 +33,7 @@ def Depends(dependency: Callable[..., Any] | None = None, *, use_cache: bool = T
     return Marker(dependency, use_cache)
 
 
-@dataclass(eq=False, frozen=True)
+@dataclass(eq=False, repr=False)
 class Dependency:
     function: Callable[..., Any]
     # mcpwire's or FastAPI's.
@@ -47,29 +47,28 @@ class Dependency:
         return isinstance(self.marker, Marker)
 
 
-@dataclass(eq=False, frozen=True)
+@dataclass(eq=False, repr=False)
 class TheContext:
     # The included server whose lifespan it shows, if not the running one's.
     home: Hashable = None
 
 
-@dataclass(eq=False, frozen=True)
 class TheConnection:
     """Starlette's `Request` or `HTTPConnection`."""
 
 
-@dataclass(eq=False, frozen=True)
+@dataclass(eq=False, repr=False)
 class FromFastAPI:
     """Such as a `Header()`, which FastAPI reads from the parameter as it was written."""
 
-    parameter: inspect.Parameter = field(repr=False)
+    parameter: inspect.Parameter
 
 
-@dataclass(eq=False, frozen=True)
+@dataclass(eq=False, repr=False)
 class Variable:
     """An entry's argument or a template's variable, which a dependency names as its own."""
 
-    parameter: inspect.Parameter = field(repr=False)
+    parameter: inspect.Parameter
 
 
 Need: TypeAlias = Dependency | TheContext | TheConnection | FromFastAPI | Variable

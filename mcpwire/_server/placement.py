@@ -23,7 +23,7 @@ from mcpwire._session.settings import as_tuple
 from mcpwire.errors import MCPError
 
 
-@dataclass(eq=False, frozen=True)
+@dataclass(eq=False, repr=False)
 class Placement:
     # With its separator.
     prefix: str = ""

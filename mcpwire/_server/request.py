@@ -1,23 +1,16 @@
 """One request inside the server: who asks, for what, and the way back to them."""
 
 import asyncio
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
-
-from pydantic_core import to_json
+from typing import Any, TypeAlias
 
 from mcpwire._protocol import framing
 from mcpwire._protocol.codes import (
-    FORBIDDEN,
     INTERNAL_ERROR,
-    INVALID_PARAMS,
-    LIMIT_EXCEEDED,
     RESOURCE_NOT_FOUND,
-    Refusal,
     bad_params,
     quoted,
 )
@@ -27,9 +20,10 @@ from mcpwire._protocol.revisions import CAPABILITIES_KEY, CLIENT_INFO_KEY, LOG_L
 from mcpwire._runtime.runtime import Runtime
 from mcpwire._runtime.session import Session
 from mcpwire._runtime.source import Caller, Source
+from mcpwire._server.http_errors import http_error_classes, http_failure
 from mcpwire._session.outbox import Outbox
 from mcpwire._session.peer import Call
-from mcpwire.errors import MCPError, RateLimitError, ResourceNotFoundError, ToolError
+from mcpwire.errors import MCPError, ResourceNotFoundError, ToolError
 
 Handler: TypeAlias = Callable[["Request"], Awaitable[Object]]
 
@@ -37,7 +31,6 @@ Handler: TypeAlias = Callable[["Request"], Awaitable[Object]]
 CURRENT: ContextVar[Any] = ContextVar("mcpwire.request")
 # What a call whose dependencies have yet to commit has announced, and with which function.
 ANNOUNCED: ContextVar[dict[tuple[Callable[[str], None], str], None]] = ContextVar("mcpwire.said")
-_CODES = {400: INVALID_PARAMS, 401: FORBIDDEN, 403: FORBIDDEN, 422: INVALID_PARAMS}
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -120,48 +113,10 @@ class Request:
 
 def sole_cause(error: BaseException) -> BaseException:
     """What a task group wraps, if everything in it was meant for the client."""
-    public = (ToolError, MCPError, ResourceNotFoundError, *_http_errors())
+    public = (ToolError, MCPError, ResourceNotFoundError, *http_error_classes())
     while isinstance(error, ExceptionGroup) and error.split(public)[1] is None:
         error = error.exceptions[0]
     return error
-
-
-class HttpFailure(NamedTuple):
-    """An app's refusal, whose detail its author has meant for the caller."""
-
-    status: int
-    detail: str
-    retry_after: str = ""
-
-    def as_error(self) -> MCPError:
-        if self.status != 429:
-            return MCPError(_CODES.get(self.status, INTERNAL_ERROR), self.detail)
-        if self.retry_after.isdecimal():
-            return RateLimitError(int(self.retry_after), self.detail)
-        return Refusal(429, LIMIT_EXCEEDED, self.detail)
-
-
-def _http_errors() -> list[type[Exception]]:
-    """Whoever raises one of these has imported it."""
-    homes = {
-        "starlette.exceptions": "HTTPException",
-        "fastapi.exceptions": "RequestValidationError",
-    }
-    return [getattr(sys.modules[at], name) for at, name in homes.items() if at in sys.modules]
-
-
-def http_failure(error: Any) -> HttpFailure | None:
-    if not isinstance(error, tuple(_http_errors())):
-        return None
-    raised: Any = error
-    if not hasattr(raised, "status_code"):
-        # FastAPI's, such as for a header that a dependency needs.
-        problems = (f"{' '.join(map(str, e['loc']))}: {e['msg']}" for e in raised.errors())
-        return HttpFailure(422, "; ".join(problems))
-    headers = {name.lower(): value for name, value in (raised.headers or {}).items()}
-    detail = raised.detail
-    text = detail if isinstance(detail, str) else to_json(detail, serialize_unknown=True).decode()
-    return HttpFailure(raised.status_code, text, str(headers.get("retry-after", "")))
 
 
 class Channel(ABC):

@@ -11,6 +11,7 @@ from mcpwire._log import logger
 from mcpwire._server.connection import Body, app_of, connection_of
 from mcpwire._server.context import context_of
 from mcpwire._server.given import NONE, Given, Overrides, Variables, as_an_exception, has_teardown
+from mcpwire._server.http_errors import http_failure
 from mcpwire._server.needs import (
     Dependency,
     FromFastAPI,
@@ -21,7 +22,7 @@ from mcpwire._server.needs import (
     read_dependency,
     with_variables,
 )
-from mcpwire._server.request import ANNOUNCED, Request, http_failure
+from mcpwire._server.request import ANNOUNCED, Request
 from mcpwire._session.peer import unwinding
 from mcpwire.errors import ToolError
 

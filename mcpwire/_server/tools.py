@@ -12,8 +12,9 @@ from mcpwire._server.catalog import Catalog, CommonOptions, Entry
 from mcpwire._server.failures import Failures, WholeResult
 from mcpwire._server.foreign import adopted, names_among_peers
 from mcpwire._server.functions import BadArguments
+from mcpwire._server.http_errors import http_failure
 from mcpwire._server.placement import Placement
-from mcpwire._server.request import Request, http_failure, sole_cause
+from mcpwire._server.request import Request, sole_cause
 from mcpwire._server.results import Output, tool_failure
 from mcpwire.errors import MCPError, ResourceNotFoundError, ToolError
 from mcpwire.types import ToolAnnotations
@@ -64,12 +65,18 @@ class Tools(Catalog[Tool]):
         tool = self.entries.get(name) if type(name) is str else None
         if tool is None or tool.restricted or request.runtime.settings.narrows_tools:
             tool = await self.get(name, request)
-        arguments = request.arguments()
+        if type(arguments := request.params.get("arguments")) is not dict:
+            arguments = request.arguments()
         if tool.mirrors and request.source.mirrored:
             check_mirrors(request.source.headers, tool.mirrors, arguments)
         timeout = tool.timeout or request.runtime.limits.tool_timeout
         try:
-            bound = tool.signature.bind(arguments, request)
+            signature = tool.signature
+            bound = (
+                signature.validate(arguments)
+                if signature.is_direct
+                else signature.bind(arguments, request)
+            )
             if tool.injector is None:
                 work = tool.run(**bound)
                 return tool.output.result(await (within(timeout, work) if timeout else work))

@@ -507,7 +507,7 @@ async def test_a_check_sees_the_argument_that_the_function_will(depends):
     server = Server("test")
     server.add_tool(show, dependencies=[depends(must_own)])
     server.add_prompt(show, dependencies=[depends(must_own)])
-    async with Client(server.asgi(), path="/mcp?project=1&note=url") as client:
+    async with Client(server.asgi(), path="/mcp?note=url") as client:
         assert text_of(await client.call_tool("show", {"project": 1, "note": "sent"})) == "1 own"
         assert text_of(await client.call_tool("show", {"project": 2}), error=True) == "Not yours"
         assert (await refusal(client.get_prompt("show", {"project": "2"}))).message == "Not yours"

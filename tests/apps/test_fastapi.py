@@ -156,7 +156,8 @@ async def test_the_endpoints_url_cannot_stand_in_for_a_templates_variable():
 
     server.add_resource("t://{shop}/{tenant}", lambda shop, tenant, seen=Depends(where): seen)
     async with Client(app, path="/soho/mcp?tenant=mine") as peer:
-        assert (await peer.read_resource("t://soho/theirs")).contents[0].text == "soho theirs"
+        assert (await peer.read_resource("t://soho/mine")).contents[0].text == "soho mine"
+        assert "their tenant" in (await refusal(peer.read_resource("t://soho/theirs"))).message
         assert "differ in their shop" in (await refusal(peer.read_resource("t://bow/mine"))).message
 
 
