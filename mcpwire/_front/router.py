@@ -31,12 +31,14 @@ Model = TypeVar("Model", bound=type[BaseModel])
 
 class RouterOptions(AccessOptions, total=False):
     prefix: str
+    scopes: Sequence[str]
 
 
 class EventOptions(AccessOptions, total=False):
     title: str
     description: str
     meta: Object
+    scopes: Sequence[str]
     filters: Sequence[str]
     match: Callable[..., Any]
     confine: Callable[..., Any]

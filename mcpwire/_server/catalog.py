@@ -49,7 +49,6 @@ class AccessOptions(TypedDict, total=False):
     """What a router can also say for all its entries."""
 
     tags: Collection[str]
-    scopes: Sequence[str]
     dependencies: Sequence[Any]
     visible: Callable[..., Any]
 
@@ -60,6 +59,7 @@ class CommonOptions(AccessOptions, total=False):
     description: str
     icons: Sequence[Icon]
     meta: Object
+    scopes: Sequence[str]
     thread: bool
 
 

@@ -29,7 +29,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mcpwire._server.connection import connection_of
 from mcpwire._server.context import context_of
-from mcpwire._server.given import Given, has_teardown
+from mcpwire._server.given import Given
 from mcpwire._server.hints import name_of
 from mcpwire._server.needs import (
     Dependency,
@@ -173,7 +173,7 @@ class _Twins(Mapping[Any, Any]):
         if (key := (need.function, *need.needs, len(others))) not in self._twins:
             parameters = [self.parameter(name, each) for name, each in need.needs.items()]
             parameters += [each.replace(kind=_KEYWORD) for each in others]
-            self._twins[key] = twin = _wrapper_of(need.function)
+            self._twins[key] = twin = _wrapper_of(need)
             twin.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
             self._originals[twin] = need
         return self._twins[key]
@@ -198,17 +198,17 @@ class _Twins(Mapping[Any, Any]):
         return len(_call.get().given.overrides)
 
 
-def _wrapper_of(function: Callable[..., Any]) -> Callable[..., Any]:
+def _wrapper_of(need: Dependency) -> Callable[..., Any]:
     """Left to itself, a cancelled FastAPI closes a session that a thread is still using."""
 
     async def entered(**values: Any) -> AsyncIterator[Any]:
         async with contextlib.AsyncExitStack() as stack:
-            yield await _call.get().given.enter(function, values, stack)
+            yield await _call.get().given.enter(need, values, stack)
 
     async def called(**values: Any) -> Any:
-        return await _call.get().given.call(function, values)
+        return await _call.get().given.call(need.function, values)
 
-    return entered if has_teardown(function) else called
+    return entered if need.has_teardown else called
 
 
 def _giver_of(need: TheContext | Variable) -> Callable[[], Awaitable[Any]]:

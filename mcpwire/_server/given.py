@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Annotated, Any, TypeAlias
@@ -20,8 +20,7 @@ from pydantic.fields import FieldInfo
 
 from mcpwire._protocol.codes import bad_params
 from mcpwire._server.connection import Body
-from mcpwire._server.hints import body_of
-from mcpwire._server.needs import Variable
+from mcpwire._server.needs import Dependency, Variable
 from mcpwire._server.request import Request
 from mcpwire._server.schemas import describe
 from mcpwire._server.threads import as_async
@@ -31,24 +30,20 @@ Variables: TypeAlias = Mapping[str, Any]
 Overrides: TypeAlias = Mapping[Any, Callable[..., Any]]
 
 NONE: Variables = MappingProxyType({})
+# From a generator that exists already.
+_manager: Any = contextlib.contextmanager(lambda made: made)
+_async_manager: Any = contextlib.asynccontextmanager(lambda made: made)
 
 
 class CancelledError(asyncio.CancelledError, Exception):
     """What teardown sees of a cancellation, so that `except Exception` rolls back too."""
 
 
-@contextlib.contextmanager
-def as_an_exception() -> Iterator[None]:
+async def as_an_exception(work: Awaitable[Any]) -> Any:
     try:
-        yield
+        return await work
     except asyncio.CancelledError as cancelled:
         raise CancelledError from cancelled
-
-
-def has_teardown(function: Callable[..., Any]) -> bool:
-    return inspect.isasyncgenfunction(body := body_of(function)) or inspect.isgeneratorfunction(
-        body
-    )
 
 
 @dataclass(eq=False, slots=True)
@@ -76,29 +71,22 @@ class Given:
         except ValidationError as error:
             raise bad_params(f"Invalid {name}: {describe(error)}") from None
 
-    async def call(self, function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
-        with as_an_exception():
-            return await as_async(function, thread=self.thread, patient=True)(**values)
+    def call(self, function: Callable[..., Any], values: Mapping[str, Any]) -> Awaitable[Any]:
+        return as_an_exception(as_async(function, thread=self.thread, patient=True)(**values))
 
     async def enter(
-        self,
-        function: Callable[..., Any],
-        values: Mapping[str, Any],
-        stack: contextlib.AsyncExitStack,
+        self, need: Dependency, values: Mapping[str, Any], stack: contextlib.AsyncExitStack
     ) -> Any:
         """Runs a generator up to its `yield`, and leaves the rest to `stack`."""
         # It is a context manager already if `contextlib` has decorated it.
-        made = function(**values)
-        if inspect.isasyncgenfunction(body_of(function)):
-            wrap: Any = contextlib.asynccontextmanager
-            with as_an_exception():
-                value = await stack.enter_async_context(
-                    wrap(lambda: made)() if inspect.isasyncgen(made) else made
-                )
+        made = manager = need.function(**values)
+        if inspect.isasyncgen(made):
+            manager = _async_manager(made)
+        elif inspect.isgenerator(made):
+            manager = _manager(made)
+        if need.is_async_generator:
+            value = await as_an_exception(stack.enter_async_context(manager))
         else:
-            manager = (
-                contextlib.contextmanager(lambda: made)() if inspect.isgenerator(made) else made
-            )
             value = await self._enter_plain(manager, stack)
         stack.callback(setattr, self, "tearing_down", True)
         return value

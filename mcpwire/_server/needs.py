@@ -1,5 +1,6 @@
 """The parameters that the server fills, and a client never does: dependencies and the request."""
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
@@ -7,7 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, get_origin
 
 from mcpwire._server.context import Context
-from mcpwire._server.hints import alternatives, annotations_in, is_subclass, name_of, parameters_of
+from mcpwire._server.hints import (
+    alternatives,
+    annotations_in,
+    body_of,
+    is_subclass,
+    name_of,
+    parameters_of,
+)
 
 # What FastAPI fills by a parameter's class, and the module of each.
 _FILLED_BY_FASTAPI = {
@@ -45,6 +53,14 @@ class Dependency:
     @property
     def is_native(self) -> bool:
         return isinstance(self.marker, Marker)
+
+    @functools.cached_property
+    def is_async_generator(self) -> bool:
+        return inspect.isasyncgenfunction(body_of(self.function))
+
+    @functools.cached_property
+    def has_teardown(self) -> bool:
+        return self.is_async_generator or inspect.isgeneratorfunction(body_of(self.function))
 
 
 @dataclass(eq=False, repr=False)

@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 import functools
-from collections import ChainMap
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from mcpwire._log import logger
 from mcpwire._server.connection import Body, app_of, connection_of
 from mcpwire._server.context import context_of
-from mcpwire._server.given import NONE, Given, Overrides, Variables, as_an_exception, has_teardown
+from mcpwire._server.given import NONE, Given, Overrides, Variables, as_an_exception
 from mcpwire._server.http_errors import http_failure
 from mcpwire._server.needs import (
     Dependency,
@@ -73,7 +72,8 @@ class Injector:
 
     def _given(self, request: Request, variables: Variables, body: Body | None) -> Given:
         own = request.runtime.settings.dependency_overrides
-        overrides = ChainMap(own, getattr(app_of(request), "dependency_overrides", {}))
+        apps = getattr(app_of(request), "dependency_overrides", None)
+        overrides = {**apps, **own} if apps else own
         return Given(request, overrides, variables, body, self._thread)
 
     async def run_here(self, request: Request, use: Use, body: Body) -> Any:
@@ -112,8 +112,8 @@ class Injector:
         async def use_values(values: list[Any]) -> None:
             named = values[len(values) - len(self._names) :]
             try:
-                with as_an_exception():
-                    outcome.append(await use(dict(zip(self._names, named, strict=True))))
+                work = use(dict(zip(self._names, named, strict=True)))
+                outcome.append(await as_an_exception(work))
             except BaseException as error:
                 outcome.append(_Failed(error))
                 raise
@@ -186,8 +186,8 @@ class _Solver:
             return self._values[need.function]
         chosen = self._injector.overridden(need, given.overrides)
         values = {name: await self.value_of(each) for name, each in chosen.needs.items()}
-        if has_teardown(chosen.function):
-            value = await given.enter(chosen.function, values, self._stack)
+        if chosen.has_teardown:
+            value = await given.enter(chosen, values, self._stack)
         else:
             value = await given.call(chosen.function, values)
         self._values.setdefault(need.function, value)
