@@ -45,10 +45,19 @@ def fixed_by_partials(function: Any) -> set[str]:
     return {name for partial in partials for name in partial.keywords}
 
 
+def signature_of(function: Any) -> inspect.Signature:
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        # Hints are read on demand there, and one may name what only a type checker has imported.
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
+
+
 def parameters_of(function: Any) -> list[inspect.Parameter]:
     """With their hints read, for a function whose hints need not all exist as it runs."""
     try:
-        parameters = inspect.signature(function).parameters.values()
+        parameters = signature_of(function).parameters.values()
     except ValueError:
         return []
     fixed = fixed_by_partials(function)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from mcpwire._server.context import context_of
+from mcpwire._server.hints import signature_of
 from mcpwire._server.needs import Dependency, Needs, TheContext, at_home, needs_of
 from mcpwire._server.request import CURRENT, Request
 from mcpwire._server.threads import as_async
@@ -38,7 +39,7 @@ class Hook:
     def __init__(self, function: Callable[..., Any], *takes: str, thread: bool = True) -> None:
         """`takes` names its values. One with dependencies may leave out the one named "ctx"."""
         self.function, self._thread = function, thread
-        self._signature = inspect.signature(function)
+        self._signature = signature_of(function)
         self._guards: Sequence[Dependency] = ()
         self._home: Hashable = None
         self.needs, values = self._assign(takes)
