@@ -21,7 +21,6 @@ from mcpwire._protocol.framing import Object, from_model, present
 from mcpwire._protocol.headers import check_mirrors, find_mirrors
 from mcpwire._protocol.methods import LISTS, METHODS
 from mcpwire._push.watchers import Watcher
-from mcpwire._runtime import process
 from mcpwire._server.asking import LiveChannel
 from mcpwire._server.context import Context, context_of, request_of
 from mcpwire._server.foreign import adopted
@@ -435,8 +434,7 @@ class Server(BaseServer):
             definition.instructions = options.instructions or definition.instructions
             if experimental := _plain(options.capabilities or {}).get("experimental"):
                 definition.extra_capabilities["experimental"] = experimental
-        with process.leaving_what_is_stuck(asyncio.get_running_loop(), own=False):
-            await _stdio.serve(self._runtimes, read_stream)
+        await _stdio.run_on_this_loop(self._runtimes, read_stream)
 
 
 async def _empty_list(request: Request) -> Object:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from mcpwire._log import logger
 from mcpwire._protocol import framing
-from mcpwire._protocol.codes import LIMIT_EXCEEDED, METHOD_NOT_FOUND, quoted
+from mcpwire._protocol.codes import LIMIT_EXCEEDED, quoted, unknown_method
 from mcpwire._protocol.events import settings_in
 from mcpwire._protocol.framing import Object, RequestId
 from mcpwire._protocol.headers import Mirrors
@@ -40,7 +40,7 @@ class Ear:
         pass
 
     async def asked(self, method: str, params: Object) -> Object:
-        raise MCPError(METHOD_NOT_FOUND, f"Method not found: {quoted(method)}")
+        raise unknown_method(method)
 
 
 class Link(Peer):

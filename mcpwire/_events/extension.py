@@ -112,9 +112,8 @@ class Events:
             self._on_each(lambda running: running.replace(new))
 
     def remove(self, name: str) -> None:
-        kind = self._catalog.entries.get(name)
+        kind = self._catalog.entries[name]
         self._catalog.remove(name)
-        assert kind is not None
         del self._by_model[kind.model]
         self._on_each(lambda running: running.withdraw(kind, events.unknown_event(name)))
 

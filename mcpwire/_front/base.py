@@ -106,7 +106,7 @@ class BaseServer(Registry):
         exposed = options.get("expose_errors") or ()
         for kind in exposed if isinstance(exposed, list | tuple | set) else [exposed]:
             check_exception_class(kind, "expose_errors")
-            self._add(Part("exception handler", (kind, "exposed"), None), replacing=True)
+            self._add(Part("exposed error", kind, None), replacing=True)
 
     def _install(self, part: Part) -> None:
         handlers, hook, placement, name = self._handlers, part.value, part.placement, part.name
@@ -114,10 +114,9 @@ class BaseServer(Registry):
             case "middleware":
                 self._add_layer(hook, placement)
             case "exception handler":
-                kind = name[0] if isinstance(name, tuple) else name
-                handlers.failures.rules.append(
-                    Rule(kind, hook and hook.placed(placement.home), placement)
-                )
+                handlers.failures.rules.append(Rule(name, hook.placed(placement.home), placement))
+            case "exposed error":
+                handlers.failures.rules.append(Rule(name, None, placement))
             case "method":
                 if name in handlers.methods:
                     raise ValueError(f"{name!r} already has a handler")

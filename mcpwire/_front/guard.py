@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import functools
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +28,7 @@ from mcpwire._session.peer import Call
 from mcpwire.auth import AccessToken
 from mcpwire.errors import MCPError, ToolError
 from mcpwire.transports._http import ClientGone, HttpRequest, Response
+from mcpwire.transports._http.bearer import has_expired
 
 _UNSET = object()
 
@@ -78,7 +78,7 @@ class Guard:
         async def take_caller(values: dict[str, Any]) -> contextvars.Context:
             for value in values.values():
                 if isinstance(value, AccessToken):
-                    if value.expires_at is not None and value.expires_at <= time.time():
+                    if has_expired(value):
                         raise HTTPException(401, "The token has expired")
                     source.identify(value, by_app=True)
                 elif self._takes_user and isinstance(value, BaseUser):

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from mcpwire._protocol.codes import METHOD_NOT_FOUND, quoted
+from mcpwire._protocol.codes import unknown_method
 from mcpwire._protocol.framing import Object
 from mcpwire._server.context import Context, own_request_of
 from mcpwire._server.definition import CallNext, Middleware
@@ -13,12 +13,12 @@ from mcpwire._server.failures import Locate
 from mcpwire._server.hooks import Hook
 from mcpwire._server.placement import Placement
 from mcpwire._server.request import Request
-from mcpwire.errors import MCPError, ToolError
+from mcpwire.errors import ToolError
 
 
 async def answer_method(hook: Hook, placement: Placement, request: Request) -> Object:
     if not await placement.shows(request):
-        raise MCPError(METHOD_NOT_FOUND, f"Method not found: {quoted(request.method)}")
+        raise unknown_method(request.method)
     placement.require_scopes(request)
     result = await hook(request)
     if isinstance(result, BaseModel):
@@ -27,8 +27,7 @@ async def answer_method(hook: Hook, placement: Placement, request: Request) -> O
 
 
 async def hear_notification(hook: Hook, placement: Placement, request: Request) -> None:
-    scopes = placement.scopes
-    if (not scopes or request.has_scopes(scopes)) and await placement.shows(request):
+    if placement.has_scopes(request) and await placement.shows(request):
         await hook(request)
 
 

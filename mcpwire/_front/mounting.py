@@ -9,7 +9,6 @@ from starlette.applications import Starlette
 from starlette.middleware.authentication import AuthenticationMiddleware
 from starlette.middleware.base import BaseHTTPMiddleware
 
-from mcpwire._front.guard import Guard
 from mcpwire._log import logger
 from mcpwire._runtime.runtime import Runtimes
 from mcpwire._server.hints import is_subclass
@@ -40,7 +39,11 @@ def mount(
     if routes := runtimes.custom_routes:
         advice = f"mount() adds no custom route. Give the app its own route at {routes[0].path}"
         warnings.warn(advice, stacklevel=_TO_THE_CALLER)
-    guard = Guard(guards, identify) if guards or identify else None
+    guard = None
+    if guards or identify:
+        from mcpwire._front.guard import Guard
+
+        guard = Guard(guards, identify)
     settings.mounted_in, settings.guard = app, guard or settings.guard
 
     @contextlib.contextmanager

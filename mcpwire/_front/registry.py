@@ -23,7 +23,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _PREFIXED = ("tool", "prompt")
 # A server has one of each of these for every router, and any number of those with no name.
-_OF_A_ROUTER = ("middleware", "subscription hook", "completion handler", "exception handler")
+_OF_A_ROUTER = (
+    "middleware",
+    "subscription hook",
+    "completion handler",
+    "exception handler",
+    "exposed error",
+)
 
 
 @dataclass(eq=False, repr=False)
@@ -167,19 +173,19 @@ class Registry:
         uri = str(uri)
         if not is_uri(uri) or not uri.isprintable():
             raise ValueError(f"{uri!r} is not a URI with a scheme, such as config://app")
-        for runtimes in self._serving():
-            runtimes.publish(uri)
-        if (announced := ANNOUNCED.get(None)) is not None:
-            announced[self.notify_updated, uri] = None
+        self._announce(uri)
 
     def notify_list_changed(self, kind: str) -> None:
         """Announce a change to "tools", "resources" or "prompts". Registering does so itself."""
         if kind not in LIST_TOPICS:
             raise ValueError(f"The list must be one of {', '.join(LIST_TOPICS)}, not {kind!r}")
+        self._announce(LIST_TOPICS[kind])
+
+    def _announce(self, topic: str) -> None:
         for runtimes in self._serving():
-            runtimes.publish(LIST_TOPICS[kind])
+            runtimes.publish(topic)
         if (announced := ANNOUNCED.get(None)) is not None:
-            announced[self.notify_list_changed, kind] = None
+            announced[self._announce, topic] = None
 
     def broadcast(self, method: str, params: Object | None = None) -> None:
         """Send a custom notification to every session, at most once. For any task or thread."""

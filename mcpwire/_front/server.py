@@ -1,6 +1,5 @@
 """A router that is served: its registrations, and those of what it includes, fill its catalogs."""
 
-import asyncio
 import functools
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -12,7 +11,6 @@ from mcpwire._front.base import BaseServer, ServerOptions
 from mcpwire._front.registry import Part
 from mcpwire._front.router import Router
 from mcpwire._protocol.framing import Object
-from mcpwire._runtime import process
 from mcpwire._runtime.runtime import Lifespan
 from mcpwire._server.handlers import Catalogs
 from mcpwire._server.needs import Need
@@ -148,5 +146,4 @@ class Server(BaseServer, Router):
     ) -> None:
         """`run`, on the event loop that is running."""
         self._runtimes.settings.narrow_tools(allowed_tools, disallowed_tools)
-        with process.leaving_what_is_stuck(asyncio.get_running_loop(), own=False):
-            await _stdio.serve(self._runtimes, pipes.claim())
+        await _stdio.run_on_this_loop(self._runtimes, pipes.claim())

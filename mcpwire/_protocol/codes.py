@@ -77,6 +77,10 @@ def bad_params(message: str) -> MCPError:
     return MCPError(INVALID_PARAMS, message)
 
 
+def unknown_method(method: str) -> MCPError:
+    return MCPError(METHOD_NOT_FOUND, f"Method not found: {quoted(method)}")
+
+
 def quoted(value: object) -> str:
     """A peer's value, cut short enough to repeat in an error."""
     text = repr(value)

@@ -177,15 +177,12 @@ class Catalog(Generic[E]):
         self._positions = itertools.count(1)
 
     def add(self, entry: E) -> None:
-        if entry.key in self.entries:
-            raise ValueError(f"the {self._kind} {entry.key!r} is already registered")
         entry.position = next(self._positions)
         self.entries[entry.key] = entry
         self._changed()
 
     def remove(self, key: str) -> None:
-        if self.entries.pop(key, None) is None:
-            raise KeyError(f"No {self._kind} {key!r} is registered")
+        del self.entries[key]
         self._changed()
 
     async def exists(self, entry: E, request: Request) -> bool:
@@ -208,8 +205,7 @@ class Catalog(Generic[E]):
         return entry
 
     async def usable(self, entry: E, request: Request) -> bool:
-        scopes = entry.placement.scopes
-        return (not scopes or request.has_scopes(scopes)) and await self.exists(entry, request)
+        return entry.placement.has_scopes(request) and await self.exists(entry, request)
 
     async def list(self, request: Request) -> Object:
         narrowed = request.runtime.settings.narrows_tools

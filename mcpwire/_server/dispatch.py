@@ -7,7 +7,12 @@ from functools import partial
 from typing import Any
 
 from mcpwire._protocol import framing, revisions
-from mcpwire._protocol.codes import INVALID_PARAMS, METHOD_NOT_FOUND, Refusal, quoted
+from mcpwire._protocol.codes import (
+    INVALID_PARAMS,
+    METHOD_NOT_FOUND,
+    Refusal,
+    unknown_method,
+)
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.methods import CUSTOM, METHODS, Method
 from mcpwire._protocol.revisions import SERVER_INFO_KEY, Revision, claims_stateless
@@ -95,7 +100,7 @@ class Dispatcher:
         method, row, channel = request.method, request.row, request.channel
         handler = self._handlers.methods.get(method) or self._handlers.fallback(method)
         if handler is None or not (row.stateless if request.revision.stateless else row.in_session):
-            raise MCPError(METHOD_NOT_FOUND, f"Method not found: {quoted(method)}")
+            raise unknown_method(method)
         if row.remembered and channel.session.forgetful:
             raise MCPError(
                 METHOD_NOT_FOUND, f"{method} needs a session, and stateless_http has none"

@@ -18,6 +18,11 @@ from pydantic import BaseModel
 _ALIASES: Any = (typing_extensions.TypeAliasType, getattr(typing, "TypeAliasType", ()))
 
 
+def imported_classes(module: str, *names: str) -> tuple[Any, ...]:
+    """A program that uses one of these has imported it, and no other pays for that."""
+    return tuple(getattr(sys.modules[module], name) for name in names if module in sys.modules)
+
+
 def layers(function: Any) -> Iterator[Any]:
     """A function and, if it is a partial, what it calls."""
     yield function

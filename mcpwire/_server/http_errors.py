@@ -1,6 +1,5 @@
 """Reads the exceptions with which a Starlette or FastAPI app refuses a request."""
 
-import sys
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
@@ -12,6 +11,7 @@ from mcpwire._protocol.codes import (
     LIMIT_EXCEEDED,
     Refusal,
 )
+from mcpwire._server.hints import imported_classes
 from mcpwire.errors import MCPError, RateLimitError
 
 _CODES = {400: INVALID_PARAMS, 401: FORBIDDEN, 403: FORBIDDEN, 422: INVALID_PARAMS}
@@ -32,17 +32,15 @@ class HttpFailure(NamedTuple):
         return Refusal(429, LIMIT_EXCEEDED, self.detail)
 
 
-def http_error_classes() -> list[type[Exception]]:
-    """Whoever raises one of these has imported it."""
-    homes = {
-        "starlette.exceptions": "HTTPException",
-        "fastapi.exceptions": "RequestValidationError",
-    }
-    return [getattr(sys.modules[at], name) for at, name in homes.items() if at in sys.modules]
+def http_error_classes() -> tuple[type[Exception], ...]:
+    return (
+        *imported_classes("starlette.exceptions", "HTTPException"),
+        *imported_classes("fastapi.exceptions", "RequestValidationError"),
+    )
 
 
 def http_failure(error: Any) -> HttpFailure | None:
-    if not isinstance(error, tuple(http_error_classes())):
+    if not isinstance(error, http_error_classes()):
         return None
     raised: Any = error
     if not hasattr(raised, "status_code"):

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, get_origin
@@ -12,6 +11,7 @@ from mcpwire._server.hints import (
     alternatives,
     annotations_in,
     body_of,
+    imported_classes,
     is_subclass,
     name_of,
     parameters_of,
@@ -91,13 +91,8 @@ Need: TypeAlias = Dependency | TheContext | TheConnection | FromFastAPI | Variab
 Needs: TypeAlias = Mapping[str, Need]
 
 
-def _classes(module: str, *names: str) -> tuple[type, ...]:
-    """A program that names one of these has imported it, and no other pays for that."""
-    return tuple(getattr(sys.modules[module], name) for name in names if module in sys.modules)
-
-
 def is_marker(value: Any) -> bool:
-    return isinstance(value, (Marker, *_classes("fastapi.params", "Depends")))
+    return isinstance(value, (Marker, *imported_classes("fastapi.params", "Depends")))
 
 
 def _refuse_foreign(name: str, value: Any) -> None:
@@ -135,12 +130,16 @@ def need_of(parameter: inspect.Parameter, *, native: bool = False) -> Need | Non
         return TheContext()
     for each in marks:
         _refuse_foreign(name, each)
-    if any(is_subclass(each, _classes("starlette.websockets", "WebSocket")) for each in kinds):
+    sockets = imported_classes("starlette.websockets", "WebSocket")
+    if any(is_subclass(each, sockets) for each in kinds):
         raise TypeError(f"the parameter {name} is a WebSocket; take a Request, on every transport")
-    if any(is_subclass(each, _classes("starlette.requests", "HTTPConnection")) for each in kinds):
+    connections = imported_classes("starlette.requests", "HTTPConnection")
+    if any(is_subclass(each, connections) for each in kinds):
         return TheConnection()
-    filled = tuple(cls for kind, at in _FILLED_BY_FASTAPI.items() for cls in _classes(at, kind))
-    read = _classes("fastapi.params", "Header", "Cookie", *(["Query"] if native else []))
+    filled = tuple(
+        cls for kind, at in _FILLED_BY_FASTAPI.items() for cls in imported_classes(at, kind)
+    )
+    read = imported_classes("fastapi.params", "Header", "Cookie", *(["Query"] if native else []))
     if is_subclass(kinds[0], filled) or any(isinstance(each, read) for each in marks):
         return FromFastAPI(parameter)
     return None

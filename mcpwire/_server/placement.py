@@ -18,9 +18,8 @@ from mcpwire._server.needs import (
     needs_of,
     takes_variables,
 )
-from mcpwire._server.request import Request
+from mcpwire._server.request import Request, errors_for_clients, sole_cause
 from mcpwire._session.settings import as_tuple
-from mcpwire.errors import MCPError
 
 
 @dataclass(eq=False, repr=False)
@@ -82,8 +81,11 @@ class Placement:
                 return False
         return True
 
+    def has_scopes(self, request: Request) -> bool:
+        return not self.scopes or request.has_scopes(self.scopes)
+
     def require_scopes(self, request: Request) -> None:
-        if self.scopes and not request.has_scopes(self.scopes):
+        if not self.has_scopes(request):
             # A better token would open it, so the caller is told which.
             raise InsufficientScope(self.scopes)
 
@@ -134,10 +136,6 @@ async def _verdict(rule: Hook, request: Request) -> bool:
     try:
         return bool(await rule(request))
     except Exception as error:
-        try:
-            request.raise_for_client(error)
-        except MCPError:
-            return False
-        if not isinstance(error, MCPError):
+        if not isinstance(sole_cause(error), errors_for_clients()):
             logger.exception("The visibility rule %s() failed", name_of(rule.function))
         return False

@@ -111,9 +111,13 @@ class Request:
             raise cause from error
 
 
+def errors_for_clients() -> tuple[type[Exception], ...]:
+    return (ToolError, MCPError, ResourceNotFoundError, *http_error_classes())
+
+
 def sole_cause(error: BaseException) -> BaseException:
     """What a task group wraps, if everything in it was meant for the client."""
-    public = (ToolError, MCPError, ResourceNotFoundError, *http_error_classes())
+    public = errors_for_clients()
     while isinstance(error, ExceptionGroup) and error.split(public)[1] is None:
         error = error.exceptions[0]
     return error

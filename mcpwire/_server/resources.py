@@ -115,9 +115,12 @@ class Resources:
         self, uri: str, request: Request, outermost: Placement
     ) -> tuple[Placement, Object] | None:
         """Where a subscription's subject stands, and its variables. None if it is hidden."""
-        if (found := await self.find(uri, request)) is not None:
-            return found[0].placement, found[0].signature.defaults | found[1]
-        if next(self._fitting(uri), None) is not None:
+        hidden = False
+        for resource, values in self._fitting(uri):
+            if await resource.placement.shows(request):
+                return resource.placement, resource.signature.defaults | values
+            hidden = True
+        if hidden:
             return None
         for watcher, _ in self._watching(uri):
             variables = watcher.signature.defaults | (watcher.template.match(uri) or {})
@@ -147,11 +150,9 @@ class Resources:
         return result
 
     def add_watcher(self, watcher: _Watcher) -> Template:
-        if (uri := watcher.template.text) in self._watchers:
-            raise ValueError(f"{uri!r} already has a watcher")
         # Now, so that a guard which cannot run for it is refused at once.
         watcher.placement.guards_for(tuple(watcher.signature.defaults))
-        self._watchers[uri] = watcher
+        self._watchers[watcher.template.text] = watcher
         return watcher.template
 
     def remove_watcher(self, uri: str) -> Template:

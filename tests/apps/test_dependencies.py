@@ -687,3 +687,15 @@ assert not {"fastapi", "starlette", "limits", "docstring_parser"} & sys.modules.
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_mount_with_no_guard_does_not_load_what_runs_one():
+    program = """
+import sys
+from starlette.applications import Starlette
+from mcpwire import Server
+Server("test").mount(Starlette())
+assert "mcpwire._server.solving" not in sys.modules
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

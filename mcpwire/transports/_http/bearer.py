@@ -34,8 +34,12 @@ async def authenticate(
     return accepted(token, request, settings)
 
 
+def has_expired(token: AccessToken) -> bool:
+    return token.expires_at is not None and token.expires_at <= time.time()
+
+
 def accepted(token: AccessToken | None, request: HttpRequest, settings: Settings) -> AccessToken:
-    if token is None or (token.expires_at is not None and token.expires_at <= time.time()):
+    if token is None or has_expired(token):
         headers = challenge(request, settings, "invalid_token")
         raise Refusal(401, FORBIDDEN, "The token is invalid or has expired", headers=headers)
     if not set(settings.auth.required_scopes) <= set(token.scopes):

@@ -1,5 +1,6 @@
 """stdio: one message on each line, on descriptors that the user's code cannot reach."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
 from typing import TypeAlias
@@ -16,6 +17,11 @@ Lines: TypeAlias = AsyncGenerator[list[bytes | None], None]
 
 def run(runtimes: Runtimes) -> None:
     process.run(serve(runtimes, claim()))
+
+
+async def run_on_this_loop(runtimes: Runtimes, wire: Wire) -> None:
+    with process.leaving_what_is_stuck(asyncio.get_running_loop(), own=False):
+        await serve(runtimes, wire)
 
 
 async def serve(runtimes: Runtimes, wire: Wire) -> None:
