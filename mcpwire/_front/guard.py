@@ -13,7 +13,7 @@ from starlette.types import Message
 
 from mcpwire._front.users import identify_user
 from mcpwire._log import logger
-from mcpwire._protocol.codes import FORBIDDEN, Refusal, over_limit
+from mcpwire._protocol.codes import FORBIDDEN, TRANSIENT, Refusal, too_slow
 from mcpwire._protocol.methods import CUSTOM
 from mcpwire._runtime.runtime import Runtime
 from mcpwire._runtime.session import Session
@@ -94,15 +94,25 @@ class Guard:
 
     async def _passes_again(self, runtime: Runtime, source: Source) -> bool:
         assert isinstance(source, HttpRequest)
+        request, body = _stand_in(runtime, source), functools.partial(_body_of, runtime, source)
         try:
-            await self._run(
-                _stand_in(runtime, source), functools.partial(_body_of, runtime, source)
-            )
+            await self._run(request, body)
         except Exception as error:
-            # An app whose database is down has revoked nothing.
-            http = http_failure(error)
-            return http.status >= 429 if http else not isinstance(error, ToolError)
+            return not await _shuts_out(error, request, body)
         return True
+
+
+async def _shuts_out(error: Exception, request: Request, body: Body) -> bool:
+    """An app that is busy, or whose database is down, has revoked nothing."""
+    if isinstance(error, ToolError):
+        return True
+    if isinstance(error, MCPError):
+        return error.code not in TRANSIENT
+    try:
+        status = (http_failure(error) or await _as_the_app_answers(error, request, body)).status
+    except Exception:
+        return False
+    return status != 429 and status < 500
 
 
 def _stand_in(runtime: Runtime, source: Source) -> Request:
@@ -119,8 +129,7 @@ async def _body_of(runtime: Runtime, source: HttpRequest) -> bytes:
         async with asyncio.timeout(limits.body_timeout):
             return await source.peek(limits.max_message_bytes)
     except TimeoutError:
-        slow = over_limit("The body came too slowly", "body_timeout", limits.body_timeout, 408)
-        raise slow from None
+        raise too_slow(limits.body_timeout) from None
 
 
 async def _as_the_app_answers(error: Exception, request: Request, body: Body) -> Response:

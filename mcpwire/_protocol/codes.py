@@ -61,6 +61,11 @@ def too_large(limit: int) -> MCPError:
     return over_limit("The message is too large", "max_message_bytes", limit, 413)
 
 
+def too_slow(limit: float) -> Refusal:
+    error = over_limit("The body came too slowly", "body_timeout", limit)
+    return Refusal(408, error.code, error.message, error.data, [(b"connection", b"close")])
+
+
 def unavailable(message: str) -> Refusal:
     return Refusal(503, UNAVAILABLE, message, headers=[(b"retry-after", b"1")])
 

@@ -263,6 +263,21 @@ async def test_a_guard_can_read_the_body_and_use_the_apps_exception_handlers():
         assert (await web.post("/mcp", content=b" " * 3000)).status_code == 413
 
 
+async def test_a_guard_does_not_wait_for_a_slow_body():
+    async def inspects(request: Request):
+        await request.body()
+
+    app = FastAPI()
+    shop(limits=Limits(body_timeout=0.1)).mount(app, dependencies=[Depends(inspects)])
+    async with serving(app) as address, asyncio.timeout(PATIENCE):
+        reader, writer = await asyncio.open_connection(*address.split(":"))
+        with contextlib.closing(writer):
+            writer.write(b"POST /mcp HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
+            head, _, body = (await reader.read()).partition(b"\r\n\r\n")
+    assert b" 408 " in head and b"connection: close" in head
+    assert json.loads(body)["error"]["data"]["limit"] == "body_timeout"
+
+
 @each_way
 async def test_a_guard_is_torn_down_before_a_stream_begins_and_its_variables_stay(way):
     app, server, held = FastAPI(), shop(), []
@@ -423,6 +438,49 @@ async def test_an_event_stream_ends_when_the_guard_no_longer_admits_its_caller(w
         monkeypatch.delitem(USERS, "bob")
         with pytest.raises(MCPError, match="no longer lets"):
             await anext(events)
+
+
+class SignedOut(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("error", "ends"),
+    [
+        (SignedOut(), True),
+        (MCPError(4001, "Signed out"), True),
+        (HTTPException(451), True),
+        (mcpwire.ToolError("Signed out"), True),
+        (HTTPException(429), False),
+        (HTTPException(503), False),
+        (mcpwire.RateLimitError(1), False),
+        (TimeoutError("The app answers this one with 503"), False),
+        (ConnectionError("The app has no handler for this one"), False),
+    ],
+    ids=repr,
+)
+async def test_any_refusal_ends_an_event_stream_and_an_outage_does_not(error, ends):
+    app, server, later = FastAPI(), shop(limits=Limits(recheck_interval=0.02)), []
+    app.add_exception_handler(SignedOut, lambda *_: PlainTextResponse("Sign in", 401))
+    app.add_exception_handler(TimeoutError, lambda *_: PlainTextResponse("Later", 503))
+    server.event("thing.happened")(Yes)
+
+    async def guard():
+        if later:
+            later.append(True)
+            raise error
+
+    server.mount(app, dependencies=[Depends(guard)], identify=False)
+    async with Client(app) as peer, peer.events("thing.happened") as events:
+        later.append(True)
+        async with asyncio.timeout(PATIENCE):
+            if ends:
+                with pytest.raises(MCPError, match="no longer lets"):
+                    await anext(events)
+            else:
+                await until(lambda: len(later) > 3)
+                await server.emit(Yes(ok=True))
+                assert (await anext(events)).data == {"ok": True}
 
 
 @pytest.mark.parametrize(

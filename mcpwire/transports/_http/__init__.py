@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from mcpwire._protocol import framing
-from mcpwire._protocol.codes import Refusal, bad_request, over_limit, quoted, too_large
+from mcpwire._protocol.codes import Refusal, bad_request, quoted, too_large, too_slow
 from mcpwire._protocol.framing import Object
 from mcpwire._runtime.runtime import Runtime
 from mcpwire._runtime.source import Source
@@ -203,9 +203,7 @@ class Bodies:
         except asyncio.CancelledError:
             if self._readers[task] != _LATE or task.uncancel():
                 raise
-            error = over_limit("The body came too slowly", "body_timeout", limits.body_timeout)
-            closing = [(b"connection", b"close")]
-            raise Refusal(408, error.code, error.message, error.data, closing) from None
+            raise too_slow(limits.body_timeout) from None
         finally:
             del self._readers[task]
         try:
