@@ -231,6 +231,19 @@ async def test_each_caller_has_their_own_count():
         assert (await ada.list_tools()).tools
 
 
+async def test_anonymous_callers_are_counted_by_their_address():
+    inner = limited("2/hour").asgi()
+
+    async def behind_a_proxy(scope, receive, send):
+        address = dict(scope["headers"])[b"x-client"].decode()
+        await inner({**scope, "client": (address, scope["client"][1])}, receive, send)
+
+    async with serving(behind_a_proxy, lifespan="off") as address:
+        for last, count in [(2, 2), (3, 2), (2, 0)]:
+            async with client("http", address, headers={"X-Client": f"127.0.0.{last}"}) as peer:
+                assert await passed(peer, 3) == count
+
+
 async def test_waiting_as_told_is_enough():
     async with Client(limited("1/second")) as peer:
         with pytest.raises(MCPError) as caught:

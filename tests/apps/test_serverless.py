@@ -8,6 +8,7 @@ import pytest
 from pydantic import BaseModel
 
 from mcpwire import Client, Context, Server
+from tests.deployment.cluster import Cluster
 from tests.deployment.peers import HELLO, Peer, client, http, request, text
 from tests.features.common import refusal, text_of
 from tests.support import MCPWIRE, PATIENCE, launched, serving
@@ -91,6 +92,15 @@ async def test_there_is_no_session_id_and_a_stale_one_is_ignored():
 async def test_a_websocket_keeps_its_session():
     async with balanced() as address, Peer("ws-session", address) as peer:
         assert "result" in await peer.subscribe("a://b")
+
+
+async def test_with_redis_sse_is_served():
+    with Cluster() as cluster:
+        cluster.start_redis()
+        one, other = (instance(stateless_http=True, redis=cluster.url).asgi() for _ in range(2))
+        async with serving(one) as first, serving(other) as second, Peer("sse", first) as peer:
+            peer.address = second
+            assert "version" in text(await peer.call("work"))
 
 
 async def test_hanging_up_cancels_the_call():

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from mcpwire import Context
+from tests.apps.test_errors import limited, passed, signed_in
 from tests.apps.test_fastapi import Yes, identified, shop
 from tests.deployment.cluster import Cluster
 from tests.deployment.peers import Peer, bearer, http, request
@@ -53,3 +54,13 @@ async def test_request_state(sample, name, opens):
         reply = await peer.request("tools/call", again)
     assert ("accept" if opens else "another caller") in json.dumps(reply)
     assert ("result" in reply) == opens
+
+
+async def test_a_rate_limits_count():
+    with Cluster() as cluster:
+        cluster.start_redis()
+        for key, count in STORED["rate"].items():
+            cluster.db.set(key, count, ex=3600)
+        server = limited("3/day", redis=cluster.url)
+        async with signed_in(server, "ada") as ada, signed_in(server, "bob") as bob:
+            assert [await passed(ada, 5), await passed(bob, 5)] == [1, 3]

@@ -10,11 +10,12 @@ from datetime import datetime
 import httpx2
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
+from starlette.applications import Starlette
 from starlette.responses import JSONResponse, RedirectResponse
 
-from mcpwire import Client, Limits, Server
+from mcpwire import Client, Context, Depends, Limits, Server
 from mcpwire._events.webhooks.addresses import is_allowed
-from mcpwire.auth import StaticToken
+from mcpwire.auth import AccessToken, StaticToken
 from mcpwire.events import new_webhook_secret
 from tests.events import app
 from tests.events.support import (
@@ -94,6 +95,24 @@ async def test_a_subscription_is_verified_signed_refreshed_and_ended(receiver, s
         await server.emit(order(3))
         await receiver.has([3], "/other")
         assert receiver.accepted("/hook") == [1]
+
+
+async def test_a_user_whom_the_app_names_owns_their_webhook(receiver, storage):
+    def signed_in(ctx: Context):
+        return AccessToken(subject=ctx.headers["authorization"])
+
+    web, server = Starlette(), app.make(**storage)
+    server.mount(web, dependencies=[Depends(signed_in)])
+    async with (
+        serving(web) as address,
+        Client(f"http://{address}/mcp", headers=bearer("ada")) as ada,
+        Client(f"http://{address}/mcp", headers=bearer("bob")) as bob,
+    ):
+        await subscribe(ada, receiver.params())
+        assert (await refusal(bob.request("events/unsubscribe", receiver.params()))).code == -32023
+        await server.emit(order(1))
+        await receiver.has([1])
+        await ada.request("events/unsubscribe", receiver.params())
 
 
 async def test_the_key_is_the_principal_the_url_and_the_arguments(receiver):
