@@ -72,6 +72,7 @@ __all__ = [
     "Role",
     "Root",
     "SamplingMessage",
+    "Task",
     "TextContent",
     "TextResourceContents",
     "Tool",
@@ -418,6 +419,21 @@ class ErrorData(_Model):
     code: int
     message: str
     data: Any = None
+
+
+class Task(_WithMeta):
+    """A tool call as the server last saw it."""
+
+    task_id: str
+    status: Literal["working", "input_required", "completed", "failed", "cancelled"]
+    status_message: str | None = None
+    created_at: str | None = None
+    last_updated_at: str | None = None
+    ttl_ms: float | None = None
+    poll_interval_ms: float | None = None
+    input_requests: dict[str, Any] | None = None
+    result: dict[str, Any] | None = None
+    error: ErrorData | None = None
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class Op(StrEnum):
     CHANGED = "changed"  # session, changes: fields of a session's record changed
     DELETED = "deleted"  # session: it has ended
     CANCEL = "cancel"  # session, id: cancel this call, wherever it runs
+    TASK = "task"  # id, revision, queued: a task changed, and may now wait for a worker
     # Asked of one process. It answers one that it does not know with an error.
     SSE = "sse"  # session, message, headers, token: a POST for an SSE stream that it holds
     DELIVER = "deliver"  # session, message: the answer to a question that it put to the client

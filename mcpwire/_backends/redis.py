@@ -54,6 +54,10 @@ class Names:
     def key(self, kind: str, name: str) -> str:
         return f"{self._keys}:{kind}:{quote(name, safe=':')}"
 
+    def tagged(self, kind: str) -> str:
+        """The start of keys that one script uses together, and so must share a hash slot."""
+        return f"{self._keys}:{{{kind}}}:"
+
     def node(self, node: str) -> str:
         return f"{self._channels}:node:{node}"
 
@@ -79,7 +83,7 @@ def _connect(url: str, most: int, **options: Any) -> Any:
 class Database:
     def __init__(self, url: str, server_name: str) -> None:
         self.client = _connect(url, 64)
-        # For an event log's reader and writer, which each keep a connection and their own deadline.
+        # For logs and tasks, whose readers and writers keep a connection and their own deadline.
         # The library's deadline would cost a task for every command.
         self.dedicated = _connect(url, 10_000, socket_timeout=None)
         self.names = Names(server_name, self.client.connection_pool)

@@ -8,16 +8,24 @@ from collections.abc import AsyncGenerator, AsyncIterator
 
 from mcpwire._bridge.events import as_own_webhook, relay_stream, usable_modes
 from mcpwire._bridge.pool import Pool, capabilities_of, passable
+from mcpwire._bridge.tasks import (
+    follow_tasks,
+    servers_id,
+    shares_upstream,
+    with_clients_id,
+    without_old_tasks,
+)
 from mcpwire._bridge.upstream import Relay, Upstream
 from mcpwire._client.endpoint import Endpoint
 from mcpwire._client.link import Link
 from mcpwire._client.remote import until_complete
+from mcpwire._client.tasks import Waiter, id_of
 from mcpwire._events.requests import check_revision_and_name
 from mcpwire._log import logger
-from mcpwire._protocol import codes, events
+from mcpwire._protocol import codes, events, tasks
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.headers import Mirrors, check_mirrors, find_mirrors
-from mcpwire._protocol.methods import EVENT_METHODS
+from mcpwire._protocol.methods import EVENT_METHODS, TASK_METHODS
 from mcpwire._protocol.revisions import CAPABILITIES_KEY, LOG_LEVEL_KEY, SERVER_INFO_KEY
 from mcpwire._protocol.topics import LIST_TOPICS
 from mcpwire._push.watchers import Watcher
@@ -27,6 +35,7 @@ from mcpwire._server.dispatch import runtimes_for
 from mcpwire._server.handlers import Handlers, without_hidden_tools
 from mcpwire._server.request import Handler, Request
 from mcpwire._session.settings import Settings
+from mcpwire._tasks.requests import takes_tasks, task_id_in
 from mcpwire.errors import ConnectionClosedError, MCPError, ResourceNotFoundError
 
 _MAX_ROUNDS = 32
@@ -85,10 +94,14 @@ class Bridge(Handlers):
         if link.offers_events:
             del definition.extra_capabilities["extensions"][events.EXTENSION]
             settings = events.settings_in(offered) or {}
-            self.extension_capabilities = events.capabilities(settings)
+            self.declare(events.capabilities(settings))
             self.extension_lists = ["events"] if settings.get("listChanged") else []
             self.runtimes.stream_methods.add("events/stream")
             self.methods |= dict.fromkeys(EVENT_METHODS, self._forward_event_method)
+        if link.offers_tasks:
+            self.declare(tasks.CAPABILITY)
+            self.methods |= dict.fromkeys(TASK_METHODS, self._forward_task_method)
+            self.follow_tasks = functools.partial(follow_tasks, self._send)
         # Any method is forwarded; those in the table are also declared.
         declared = [f"{kind}/list" for kind in LIST_TOPICS if kind in offered]
         declared += ["completion/complete"] if "completions" in offered else []
@@ -139,6 +152,17 @@ class Bridge(Handlers):
         result = await self._forward(request)
         return usable_modes(result, request) if request.method == "events/list" else result
 
+    async def _forward_task_method(self, request: Request) -> Object:
+        if not (takes_tasks(request) or shares_upstream(request)):
+            # The server may answer these by rules of its own.
+            return await self._forward(request)
+        given = task_id_in(request)
+        if (task_id := servers_id(given, request)) is None:
+            raise tasks.not_found(given)
+        request.params = request.params | {"taskId": task_id}
+        result = await self._forward(request)
+        return result | {"taskId": given} if "taskId" in result else result
+
     async def _forward(self, request: Request) -> Object:
         relay, channel = Relay(request), request.channel
         try:
@@ -159,6 +183,10 @@ class Bridge(Handlers):
             logger.warning("%s", error)
             problem = "The server behind the bridge went away, or cannot be reached"
             raise MCPError(codes.INTERNAL_ERROR, problem) from None
+        if request.method == "tools/list":
+            result = without_old_tasks(result, can_call=self._pool.link.revision.stateless)
+        elif result.get("resultType") == "task":
+            result = with_clients_id(result, request)
         return _for_client(result, request)
 
     async def _known_mirrors(self, request: Request, listing: str) -> dict[str, Mirrors]:
@@ -178,10 +206,12 @@ class Bridge(Handlers):
         return mirrors
 
     async def _send(
-        self, relay: Relay, extra: Object, prefer: Upstream | None = None
+        self, relay: Relay, extra: Object, prefer: Upstream | None = None, as_task: bool = False
     ) -> tuple[Object, Upstream]:
         request = relay.request
         params = {key: value for key, value in request.params.items() if key not in _OWN_PARAMS}
+        if request.row is TASK_METHODS["tasks/update"] and "inputResponses" in request.params:
+            params["inputResponses"] = request.params["inputResponses"]
         meta = {
             key: value
             for key, value in request.meta.items()
@@ -190,6 +220,8 @@ class Bridge(Handlers):
         async with self._pool.lease(relay, prefer) as upstream:
             if self._pool.link.revision.stateless:
                 meta[CAPABILITIES_KEY] = capabilities_of(request)
+                if self._pool.link.offers_tasks and (as_task or takes_tasks(request)):
+                    meta[CAPABILITIES_KEY] = tasks.declared_in(meta[CAPABILITIES_KEY])
                 heard = upstream.calls[relay] is not None or self._pool.link.has_request_streams
                 if heard and request.log_level is not None:
                     meta[LOG_LEVEL_KEY] = request.log_level
@@ -202,13 +234,25 @@ class Bridge(Handlers):
     async def _answer_live(self, relay: Relay) -> Object:
         """A session's client is asked live, whichever way the server asks."""
         last: Upstream | None = None
+        is_call, as_task = relay.request.method == "tools/call", False
 
         async def send(extra: Object) -> Object:
-            nonlocal last
-            result, last = await self._send(relay, extra, last)
+            nonlocal last, as_task
+            try:
+                result, last = await self._send(relay, extra, last, as_task)
+            except MCPError as error:
+                if as_task or not (is_call and tasks.asks_to_declare(error)):
+                    raise
+                # Its revision has no tasks, so the bridge waits for one in its place.
+                as_task = True
+                return await send(extra)
             return result
 
-        return await until_complete(send, {}, relay, _MAX_ROUNDS)
+        result = await until_complete(send, {}, relay, _MAX_ROUNDS, is_call)
+        if result.get("resultType") != "task":
+            return result
+        async with self._pool.lease(relay, last) as upstream:
+            return await Waiter(upstream.remote, id_of(result), relay).result_or_cancel()
 
     async def _pass_round(self, relay: Relay, channel: RoundChannel) -> Object:
         """Both ends are stateless. The server's state is sealed again, for this caller alone."""

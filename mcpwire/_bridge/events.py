@@ -4,14 +4,12 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from mcpwire._bridge.upstream import Relay
+from mcpwire._bridge.upstream import Relay, first_of, is_only_caller, retagged
 from mcpwire._events.requests import require_principal, staying_open, tag_of
 from mcpwire._protocol import events
 from mcpwire._protocol.framing import Object
-from mcpwire._protocol.revisions import SUBSCRIPTION_KEY
 from mcpwire._server.request import Request
 from mcpwire._server.sealing import fingerprint
-from mcpwire.auth import StaticToken
 from mcpwire.errors import ConnectionClosedError
 
 # Unread bytes at which a stream is closed upstream, to be opened again from its cursor.
@@ -35,7 +33,7 @@ class _StreamRelay(Relay):
             return
         repeats = self._resumes and not self.confirmed and not params.get("truncated")
         if not (method == events.ACTIVE and repeats):
-            channel.send(method, _retagged(params, self.request))
+            channel.send(method, retagged(params, self.request))
         self.confirmed = True
         self.terminated = method == events.TERMINATED
         if method != events.ERROR:
@@ -54,9 +52,9 @@ async def relay_stream(
             relay = _StreamRelay(request, resumes=bool(resume))
             call = asyncio.ensure_future(send(relay, resume))
             try:
-                await _first_of(call, relay.stopped, ending)
+                await first_of(call, relay.stopped, ending)
                 if call.done():
-                    return _retagged(call.result()[0], request)
+                    return retagged(call.result()[0], request)
             except ConnectionClosedError:
                 if not (relay.confirmed or resume):
                     raise
@@ -71,21 +69,10 @@ async def relay_stream(
             resume = {"cursor": relay.cursor}
             room = asyncio.ensure_future(request.channel.outbox.room(_WINDOW // 4))
             try:
-                await _first_of(room, ending)
+                await first_of(room, ending)
             finally:
                 room.cancel()
     return tag_of(request)
-
-
-def _retagged(message: Object, request: Request) -> Object:
-    """With the id of the client's request in place of the bridge's own."""
-    if SUBSCRIPTION_KEY not in (meta := message.get("_meta") or {}):
-        return message
-    return message | {"_meta": meta | tag_of(request)["_meta"]}
-
-
-async def _first_of(*futures: "asyncio.Future[Any]") -> None:
-    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
 
 
 def _may_subscribe(request: Request) -> bool:
@@ -96,9 +83,9 @@ def as_own_webhook(request: Request) -> Object:
     """Upstream, all callers are one principal. A URL's fragment, never sent, tells them apart."""
     require_principal(_may_subscribe(request))
     params, caller = request.params, request.caller
-    delivery = params.get("delivery")
-    is_only_caller = caller.trusted or isinstance(request.runtime.settings.verifier, StaticToken)
-    if is_only_caller or type(delivery) is not dict or type(delivery.get("url")) is not str:
+    delivery: Any = params.get("delivery")
+    has_url = type(delivery) is dict and type(delivery.get("url")) is str
+    if is_only_caller(request) or not has_url:
         return params
     url = f"{delivery['url']}#{fingerprint(caller.identity)}"
     return params | {"delivery": delivery | {"url": url}}

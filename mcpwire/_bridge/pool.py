@@ -12,7 +12,7 @@ from mcpwire._bridge.upstream import Relay, Upstream
 from mcpwire._client.endpoint import Endpoint
 from mcpwire._client.link import Link
 from mcpwire._client.remote import Remote
-from mcpwire._protocol import framing
+from mcpwire._protocol import framing, tasks
 from mcpwire._protocol.codes import over_limit
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.methods import LISTS
@@ -27,15 +27,14 @@ MAX_PROCESSES, MAX_SOCKETS = 8, 64
 _FLOOR_SECONDS = 0.25
 _FULL_SECONDS = 30
 _ASKING = ("elicitation", "sampling", "roots")
-_TASKS = "io.modelcontextprotocol/tasks"
 _PROXY_HEADERS = (b"x-forwarded-for", b"x-real-ip", b"forwarded", b"via")
 
 
 def passable(capabilities: Object, names: tuple[str, ...]) -> Object:
-    """Tasks are left out: their ids would let one client see another's work."""
+    """Tasks are left out, since they pass only if both sides are stateless."""
     kept = {name: capabilities[name] for name in names if isinstance(capabilities.get(name), dict)}
     if "extensions" in kept:
-        kept["extensions"] = {k: v for k, v in kept["extensions"].items() if k != _TASKS}
+        kept["extensions"] = {k: v for k, v in kept["extensions"].items() if k != tasks.EXTENSION}
     return kept
 
 
@@ -175,8 +174,9 @@ class Pool:
             # Its questions come back as results, so only logs can be mistaken.
             may_log = wants_logs and request.method not in LISTS
             mistakable = may_log and not self.link.has_request_streams
-            # A second process would have its own event log. To avoid one, this call gets no logs.
-            if mistakable and self.link.is_process and self.link.offers_events:
+            # A second process would have its own events and tasks. To avoid one, this gets no logs.
+            has_state = self.link.offers_events or self.link.offers_tasks
+            if mistakable and self.link.is_process and has_state:
                 mistakable = all(each.admits(session) for each in self.upstreams)
             return _Need("everyone", session if mistakable else None, {})
         declared = framing.encode([capabilities, request.client_info], sort_keys=True)

@@ -5,24 +5,41 @@ import contextlib
 import itertools
 import time
 from collections.abc import Callable, Hashable
+from typing import Any
 
 from mcpwire._client.follow import Follower
 from mcpwire._client.link import LOG, PROGRESS, Ear
 from mcpwire._client.remote import Remote
-from mcpwire._protocol import framing
+from mcpwire._protocol import framing, tasks
 from mcpwire._protocol.adapt import adapt_question
 from mcpwire._protocol.codes import INTERNAL_ERROR
 from mcpwire._protocol.framing import Object
-from mcpwire._protocol.revisions import SEVERITY
+from mcpwire._protocol.revisions import SEVERITY, SUBSCRIPTION_KEY
 from mcpwire._protocol.topics import UPDATED
 from mcpwire._runtime.session import Session
 from mcpwire._server.asking import ask
 from mcpwire._server.request import Request
+from mcpwire.auth import StaticToken
 from mcpwire.errors import MCPError, ToolError
 
 
 def is_wanted(log: Object, level: str | None) -> bool:
     return level is not None and SEVERITY.get(str(log.get("level")), -1) >= SEVERITY[level]
+
+
+def is_only_caller(request: Request) -> bool:
+    return request.caller.trusted or isinstance(request.runtime.settings.verifier, StaticToken)
+
+
+def retagged(message: Object, request: Request) -> Object:
+    """With the id of the client's request in place of the bridge's own."""
+    if SUBSCRIPTION_KEY not in (meta := message.get("_meta") or {}):
+        return message
+    return message | {"_meta": meta | {SUBSCRIPTION_KEY: request.channel.call.id}}
+
+
+async def first_of(*futures: "asyncio.Future[Any]") -> None:
+    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
 
 
 class Relay(Ear):
@@ -123,7 +140,8 @@ class Upstream(Ear):
         return [relay for relay, holder in self.calls.items() if holder is not None]
 
     def notified(self, method: str, params: Object) -> None:
-        if method == UPDATED:
+        # One that names no subscription could be of any caller's task.
+        if method in (UPDATED, tasks.NOTICE):
             return
         calls = self._speakers() if method == LOG else self.calls
         of_events = method.startswith("notifications/events/")

@@ -16,6 +16,7 @@ from mcpwire._cli.arguments import forms_of, properties_of, required_of, split_p
 from mcpwire._cli.output import as_sent, fail, one_line, pretty, say, say_json, text_of
 from mcpwire._cli.talking import client_options, talk
 from mcpwire._client.client import Client
+from mcpwire._client.tasks import TaskHandle, cancel_in_parting
 from mcpwire._protocol.codes import MISSING_CAPABILITY
 from mcpwire._protocol.framing import Object
 from mcpwire.errors import MCPError
@@ -24,9 +25,20 @@ from mcpwire.transports._stdio.pipes import in_thread
 
 @click.command(epilog=targets.HELP)
 @client_options
-@click.argument("tool")
+@click.argument("tool", required=False)
 @click.argument("pairs", nargs=-1, metavar="[KEY=VALUE]...")
-def call(tool: str, pairs: tuple[str, ...], as_json: bool, **connection: Any) -> None:
+@click.option("--detach", is_flag=True, help="If the call becomes a task, print its id and leave.")
+@click.option("--task", "task_id", metavar="ID", help="Return to a task, in place of a TOOL.")
+@click.option("--cancel", is_flag=True, help="Cancel the task that --task names.")
+def call(
+    tool: str | None,
+    pairs: tuple[str, ...],
+    detach: bool,
+    task_id: str | None,
+    cancel: bool,
+    as_json: bool,
+    **connection: Any,
+) -> None:
     """Call a tool, and print its result.
 
     Each VALUE gets the type that the tool's schema asks for. Write an array or an object as
@@ -35,7 +47,18 @@ def call(tool: str, pairs: tuple[str, ...], as_json: bool, **connection: Any) ->
     \b
       mcpwire call app.py add a=1 b=2
       mcpwire call http://127.0.0.1:8000/mcp search tags=red tags=blue --json
+      mcpwire call http://127.0.0.1:8000/mcp export year=2026 --detach
+      mcpwire call http://127.0.0.1:8000/mcp --task ID
     """
+    outlives_us = isinstance(connection["target"].address, str)
+    if tool is None and task_id is None:
+        raise click.UsageError("Missing argument 'TOOL'.")
+    if task_id is not None and (tool is not None or detach):
+        raise click.UsageError("--task takes neither a TOOL nor --detach.")
+    if cancel and task_id is None:
+        raise click.UsageError("--cancel needs --task ID.")
+    if detach and not outlives_us:
+        raise fail("--detach needs a URL, since a server that this command launches ends with it")
     texts, meter, one_at_a_time = split_pairs(pairs), _Meter(), asyncio.Lock()
 
     async def answer(client: Client, question: types.ElicitRequestParams) -> types.ElicitResult:
@@ -43,20 +66,44 @@ def call(tool: str, pairs: tuple[str, ...], as_json: bool, **connection: Any) ->
             meter.hide()
             return await _ask(question)
 
-    async def work(client: Client) -> None:
+    async def start(client: Client, tool: str) -> TaskHandle:
         schemas = {each.name: each.input_schema for each in (await client.list_tools()).tools}
         if tool not in schemas:
             raise _no_such_tool(tool, list(schemas))
         given = arguments.typed(texts, schemas[tool])
+        return await client.start_tool(tool, given, progress_callback=meter.show)
+
+    async def wait_for(task: TaskHandle) -> types.CallToolResult:
+        timeout = connection["timeout"]
         try:
-            result = await client.call_tool(tool, given, progress_callback=meter.show)
+            waiting = task.result(meter.show, status_callback=meter.show_status)
+            return await asyncio.wait_for(waiting, timeout)
+        except (asyncio.CancelledError, TimeoutError) as error:
+            # One that was only returned to goes on.
+            if task_id is None:
+                await cancel_in_parting(task.cancel())
+            if isinstance(error, TimeoutError):
+                raise fail(f"The task did not end within {timeout:g} s") from None
+            raise
+
+    async def work(client: Client) -> None:
+        try:
+            task = await start(client, tool) if tool is not None else client.task(str(task_id))
+            if cancel:
+                return await task.cancel()
+            if detach and task.id is not None:
+                return say_json({"taskId": task.id}) if as_json else say(task.id)
+            if outlives_us and task_id is None and task.id is not None:
+                say(f"Task {task.id}", err=True)
+            result = await wait_for(task)
         except MCPError as error:
             if error.code == MISSING_CAPABILITY and "elicitation" in str(error.data):
-                raise fail(f"{tool} asks a question; call it from a terminal to answer") from None
+                asker = tool or "The task"
+                raise fail(f"{asker} asks a question; call it from a terminal to answer") from None
             raise
         finally:
             meter.hide()
-        _print(result, as_json)
+        return _print(result, as_json)
 
     talk(
         work,
@@ -110,6 +157,11 @@ class _Meter:
         if isinstance(progress, int | float) and isinstance(total, int | float | None):
             text = None if message is None else one_line(message)
             self._bar.update(self._task, completed=progress, total=total, description=text)
+            self._bar.start()
+
+    def show_status(self, task: types.Task) -> None:
+        if task.status == "working" and self._bar.console.is_terminal:
+            self._bar.update(self._task, description=one_line(task.status_message or ""))
             self._bar.start()
 
     def hide(self) -> None:

@@ -28,6 +28,7 @@ class Hosting:
     allowed_origins: Names
     redis: str | None = None
     workers: int = 1
+    no_tasks: bool = False
     # Made in the parent, so that workers with no Redis open each other's request state.
     secret: str = field(default_factory=secrets.token_urlsafe, repr=False)
 
@@ -39,8 +40,14 @@ class Hosting:
         if self.allowed_origins is not None:
             settings.allowed_origins = self.allowed_origins
         settings.redis = self.redis or settings.redis
+        settings.run_tasks &= not self.no_tasks
         if settings.redis:
-            _check_redis(settings.redis)
+            check_redis(settings.redis)
+        elif self.no_tasks:
+            raise click.ClickException(
+                "--no-tasks leaves tasks to a worker, which needs Redis. "
+                "Give --redis URL, or set MCPWIRE_REDIS"
+            )
         elif self.workers > 1 and settings.stateless_http:
             settings.secrets = settings.secrets or (self.secret,)
         elif self.workers > 1:
@@ -69,7 +76,7 @@ class Hosting:
             serve.run(runtimes, listener, self.path)
 
 
-def _check_redis(url: str) -> None:
+def check_redis(url: str) -> None:
     if importlib.util.find_spec("redis") is None:
         raise click.ClickException("Redis needs mcpwire's extra 'redis' (redis-py)")
     from redis.connection import parse_url

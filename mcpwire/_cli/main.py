@@ -10,6 +10,7 @@ from mcpwire._version import __version__
 _COMMANDS = {
     "run": "run:run",
     "serve": "serve:serve",
+    "worker": "worker:worker",
     "list": "listing:list_offer",
     "call": "call:call",
     "read": "read:read",

@@ -16,7 +16,8 @@ from mcpwire._cli.supervisor import Supervisor
 @options.network
 @click.option("--reload", is_flag=True, help="Restart when a Python file changes.")
 @options.count("--workers", "Processes that share the port. More than one needs Redis.", 1)
-@click.option("--redis", metavar="URL", help="Share sessions and push through Redis or Valkey.")
+@click.option("--redis", metavar="URL", help="Share sessions, push and tasks through Redis.")
+@click.option("--no-tasks", is_flag=True, help="Run no tasks; leave them to `mcpwire worker`.")
 @options.tool_filters
 def serve(source: str, reload: bool, **flags: Any) -> None:
     """Serve Streamable HTTP, WebSocket and SSE on one port.

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from pydantic import BaseModel, ValidationError
 
@@ -107,6 +107,16 @@ class ProgressEar(Ear):
         self.relay = Relay()
         self._callback = callback
         self._others = others
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, failure: object, *_: object) -> None:
+        try:
+            if failure is None:
+                await self.relay.finish()
+        finally:
+            self.relay.stop()
 
     def notified(self, method: str, params: Object) -> None:
         if method == PROGRESS:

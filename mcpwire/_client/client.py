@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import anyio
@@ -13,7 +13,7 @@ from mcpwire import types
 from mcpwire._client.callbacks import Callback, Callbacks, ProgressEar
 from mcpwire._client.endpoint import Endpoint, client_limits
 from mcpwire._client.follow import Follower
-from mcpwire._client.link import Link
+from mcpwire._client.link import Ear, Link
 from mcpwire._client.opening import MODES
 from mcpwire._client.reading import Result, read_result
 from mcpwire._client.remote import Remote, until_complete
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
     from mcpwire._client.events import Inbox
+    from mcpwire._client.tasks import TaskHandle
     from mcpwire._client.webhook import WebhookHandle
     from mcpwire._front.base import BaseServer
 
@@ -156,19 +157,24 @@ class Client:
         read_timeout_seconds: float | None = None,
         progress_callback: Callback | None = None,
     ) -> Object:
-        """Any request, with its result as plain data. The server's questions are answered."""
-        remote = self._remote
-        ear = None if progress_callback is None else ProgressEar(progress_callback, remote)
-        send = functools.partial(remote.request, method, ear=ear)
-        try:
-            async with self._deadline(method, read_timeout_seconds):
-                result = await until_complete(send, params or {}, remote, self._max_rounds)
-                if ear is not None:
-                    await ear.relay.finish()
+        """Any request, with its result as plain data. It answers questions and waits for a task."""
+        async with (
+            self._deadline(method, read_timeout_seconds),
+            self._ear(progress_callback) as ear,
+        ):
+            result = await self._send(method, params or {}, ear)
+            if result.get("resultType") != "task":
                 return result
-        finally:
-            if ear is not None:
-                ear.relay.stop()
+            from mcpwire._client.tasks import Waiter, id_of
+
+            return await Waiter(self._remote, id_of(result), ear or self._remote).result_or_cancel()
+
+    def _ear(self, callback: Callback | None) -> contextlib.AbstractAsyncContextManager[Ear | None]:
+        return contextlib.nullcontext() if callback is None else ProgressEar(callback, self._remote)
+
+    def _send(self, method: str, params: Object, ear: Ear | None) -> Awaitable[Object]:
+        send = functools.partial(self._remote.request, method, ear=ear)
+        return until_complete(send, params, self._remote, self._max_rounds, method == "tools/call")
 
     def _deadline(
         self, method: str, seconds: float | None = None
@@ -205,9 +211,39 @@ class Client:
         meta: Object | None = None,
     ) -> types.CallToolResult:
         """A tool that fails gives a result with `is_error`, not an exception."""
-        params = present({"name": name, "arguments": arguments or {}, "_meta": meta})
+        params = _call(name, arguments, meta)
         result = await self.request("tools/call", params, read_timeout_seconds, progress_callback)
         return read_result(types.CallToolResult, result)
+
+    async def start_tool(
+        self,
+        name: str,
+        arguments: Object | None = None,
+        read_timeout_seconds: float | None = None,
+        progress_callback: Callback | None = None,
+        *,
+        meta: Object | None = None,
+    ) -> "TaskHandle":
+        """`call_tool`, which returns as soon as the server has made a task, or else answered."""
+        from mcpwire._client.tasks import TaskHandle, id_of
+
+        method, params = "tools/call", _call(name, arguments, meta)
+        async with (
+            self._deadline(method, read_timeout_seconds),
+            self._ear(progress_callback) as ear,
+        ):
+            result = await self._send(method, params, ear)
+        if result.get("resultType") == "task":
+            return self.task(id_of(result))
+        return TaskHandle(self._remote, None, result)
+
+    def task(self, task_id: str) -> "TaskHandle":
+        """A task that this caller started earlier, in any process."""
+        from mcpwire._client.tasks import TaskHandle
+
+        if not isinstance(task_id, str):
+            raise TypeError(f"A task's id is a string, not {task_id!r}")
+        return TaskHandle(self._remote, task_id)
 
     async def read_resource(self, uri: str) -> types.ReadResourceResult:
         result = await self.request("resources/read", {"uri": str(uri)})
@@ -330,6 +366,10 @@ def _with_bearer(
         if has_own or not token.token
         else {**headers, "Authorization": f"Bearer {token.token}"}
     )
+
+
+def _call(name: str, arguments: Object | None, meta: Object | None) -> Object:
+    return present({"name": name, "arguments": arguments or {}, "_meta": meta})
 
 
 def _subscription(

@@ -13,6 +13,7 @@ from mcpwire._protocol.events import settings_in
 from mcpwire._protocol.framing import Object, RequestId
 from mcpwire._protocol.headers import Mirrors
 from mcpwire._protocol.revisions import ASSUMED, SERVER_INFO_KEY, SUBSCRIPTION_KEY, Revision
+from mcpwire._protocol.tasks import is_declared
 from mcpwire._session.outbox import Outbox
 from mcpwire._session.peer import CANCELLED, Call, Peer, read_error
 from mcpwire._session.settings import Limits
@@ -66,6 +67,8 @@ class Link(Peer):
         self.last_status = 0
         # The mirrored headers of each tool and event type, by its list's method and its name.
         self.mirrors: dict[tuple[str | None, str], Mirrors] = {}
+        # Whether the server has asked for the Tasks extension, which it did not declare at first.
+        self.wants_tasks = False
         self.outbox = Outbox(limits.max_queued_bytes)
         # Set once the link takes no new request.
         self.lost = asyncio.Event()
@@ -83,6 +86,11 @@ class Link(Peer):
     def offers_events(self) -> bool:
         declared = self.introduction.get("capabilities", {})
         return self.revision.stateless and settings_in(declared) is not None
+
+    @property
+    def offers_tasks(self) -> bool:
+        declared = self.wants_tasks or is_declared(self.introduction.get("capabilities"))
+        return self.revision.stateless and declared
 
     async def live(self) -> None:
         """Connect, call `opened()`, carry messages until `lost` is set, and release everything."""

@@ -56,7 +56,7 @@ class MemoryLink(Link):
             await Pump(self.outbox, None).run(sent.put)
             sent.put_nowait(None)
 
-        async with self._runtimes.running() as runtime:
+        async with self._runtimes.running(brief=True) as runtime:
             source = await self._source(runtime)
             async with asyncio.TaskGroup() as tasks:
                 self.opened()

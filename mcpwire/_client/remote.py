@@ -12,6 +12,7 @@ from mcpwire._client.follow import Follower, Followers
 from mcpwire._client.link import Ear, Link, NotDelivered
 from mcpwire._client.opening import envelope, introduce
 from mcpwire._log import logger
+from mcpwire._protocol import tasks
 from mcpwire._protocol.codes import FORBIDDEN, HEADER_MISMATCH, INTERNAL_ERROR, UNAVAILABLE, quoted
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.headers import find_mirrors
@@ -124,13 +125,27 @@ class Remote(Ear):
         except NotDelivered:
             pass
         except MCPError as error:
-            # Where no headers mirror the body, the code is the server's own and means anything.
-            listing = KNOWN_METHODS.get(method, CUSTOM).mirrors_from or ""
-            mirrored = self.current is not None and _lists_mirrors(self.current, listing)
-            if error.code != HEADER_MISMATCH or not mirrored:
+            if not await self._learn_from(error, method):
                 raise
-            await self.list_all(listing)
         return await self._request(method, params, ear)
+
+    async def _learn_from(self, error: MCPError, method: str) -> bool:
+        """Whether the request was refused for something that a second one will have."""
+        if (link := self.current) is None or not link.revision.stateless:
+            return False
+        if tasks.asks_to_declare(error) and self._takes_tasks and not link.offers_tasks:
+            link.wants_tasks = True
+            return True
+        # Where no headers mirror the body, the code is the server's own and means anything.
+        listing = KNOWN_METHODS.get(method, CUSTOM).mirrors_from or ""
+        if is_stale := error.code == HEADER_MISMATCH and _lists_mirrors(link, listing):
+            await self.list_all(listing)
+        return is_stale
+
+    @property
+    def _takes_tasks(self) -> bool:
+        """A program that names its own extensions has those alone."""
+        return "extensions" not in self.capabilities
 
     async def _request(self, method: str, params: Object, ear: Ear | None) -> Object:
         link = await self.link()
@@ -143,7 +158,10 @@ class Remote(Ear):
     def stamped(self, link: Link, params: Object) -> Object:
         if not link.revision.stateless:
             return params
-        meta = envelope(link.revision, self._info, self.capabilities)
+        capabilities = self.capabilities
+        if link.offers_tasks and self._takes_tasks:
+            capabilities = capabilities | tasks.CAPABILITY
+        meta = envelope(link.revision, self._info, capabilities)
         if self.request_log_level:
             meta[LOG_LEVEL_KEY] = self.request_log_level
         return {**params, "_meta": meta | params.get("_meta", {})}
@@ -244,11 +262,17 @@ def dials(endpoint: Endpoint) -> list[Dial]:
 
 
 async def until_complete(
-    send: Callable[[Object], Awaitable[Object]], params: Object, ear: Ear, max_rounds: int
+    send: Callable[[Object], Awaitable[Object]],
+    params: Object,
+    ear: Ear,
+    max_rounds: int,
+    may_be_task: bool,
 ) -> Object:
     result = await send(params)
     rounds = 0
     while (kind := result.get("resultType", "complete")) != "complete":
+        if kind == "task" and may_be_task:
+            break
         if kind != "input_required":
             raise MCPError(INTERNAL_ERROR, f"The result has an unknown resultType, {quoted(kind)}")
         if (rounds := rounds + 1) > max_rounds:

@@ -76,7 +76,7 @@ class Events:
         own = (self._list, self._poll, self._stream, self._subscribe, self._unsubscribe)
         for method, handler in zip(EVENT_METHODS, own, strict=True):
             handlers.methods[method] = partial(_checked, handler)
-        handlers.extension_capabilities = events.capabilities({"listChanged": pushes})
+        handlers.declare(events.capabilities({"listChanged": pushes}))
         handlers.extension_lists.append("events")
         handlers.catalogs["events"] = self._catalog
         self._runtimes.stream_methods.add("events/stream")

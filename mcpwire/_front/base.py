@@ -53,6 +53,7 @@ class ServerOptions(TypedDict, total=False):
     dependencies: Sequence[Any]
     expose_errors: type[Exception] | Sequence[type[Exception]]
     stateless_http: bool
+    run_tasks: bool
 
 
 class BaseServer(Registry):
@@ -147,8 +148,7 @@ class BaseServer(Registry):
         ratelimit.number(hook.function, self._runtimes.settings, len(self._depths))
         layer = layers.middleware_of(hook, placement, self._handlers.locate)
         self._definition.middleware.insert(at, layer)
-        for runtime in self._runtimes.all:
-            runtime.dispatch = self._runtimes.new_dispatch()
+        self._runtimes.renew_dispatch()
 
     def _needs_of(self, part: Part) -> Iterator[Need]:
         yield from part.within(self._own).placement.needs()

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from mcpwire._log import logger
@@ -11,7 +11,6 @@ from mcpwire._runtime.runtime import Runtime
 from mcpwire._server.context import Context, own_request_of
 from mcpwire._server.definition import CallNext
 from mcpwire._server.hooks import Hook
-from mcpwire._server.request import Request
 from mcpwire._server.sealing import fingerprint
 from mcpwire._session.settings import Settings, as_tuple
 from mcpwire.errors import MCPError, RateLimitError
@@ -50,9 +49,10 @@ class RateLimit:
         self._numbers: dict[Settings, int] = {}
 
     async def __call__(self, ctx: Context[Any], call_next: CallNext) -> Object:
-        if ctx.method in self._methods:
+        # A task was counted when it was asked for.
+        if ctx.method in self._methods and ctx.task_id is None:
             request = own_request_of(ctx)
-            who = _caller_of(request) if self._key is None else await self._key(request)
+            who = request.counted_as if self._key is None else await self._key(request)
             if who is not None:
                 number = self._numbers.get(request.runtime.settings)
                 await self._count(request.runtime, fingerprint(number, str(who)))
@@ -88,12 +88,6 @@ def number(layer: object, server: Settings, position: int) -> None:
     """Two limits of the same rate must not share a count in Redis."""
     if isinstance(layer, RateLimit):
         layer._numbers.setdefault(server, position)  # noqa: SLF001
-
-
-def _caller_of(request: Request) -> Hashable:
-    if request.caller.signed_in:
-        return request.caller.identity
-    return ((request.source.scope or {}).get("client") or ("",))[0]
 
 
 def _in_redis(runtime: Runtime) -> Any:

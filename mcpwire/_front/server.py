@@ -54,6 +54,10 @@ class Server(BaseServer, Router):
         catalogs, value = self._catalogs, part.value
         match part.kind:
             case "tool":
+                if value.task and not self._runtimes.has_tasks:
+                    from mcpwire._tasks.extension import Tasks
+
+                    Tasks(self._definition, self._runtimes, catalogs.tools).offer()
                 catalogs.tools.add(value.within(part.placement))
             case "prompt":
                 catalogs.prompts.add(value.within(part.placement))

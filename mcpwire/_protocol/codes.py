@@ -19,6 +19,8 @@ UNSUPPORTED_VERSION = -32022
 LIMIT_EXCEEDED = -31001
 UNAVAILABLE = -31002
 FORBIDDEN = -31003
+# Raised by the client, and by the bridge in its place.
+TASK_CANCELLED = -31004
 
 # A subscription that fails with one of these is worth making again.
 TRANSIENT = (UNAVAILABLE, LIMIT_EXCEEDED, INTERNAL_ERROR)

@@ -74,4 +74,6 @@ EVENT_METHODS = {
     "events/subscribe": _SUBSCRIPTION,
     "events/unsubscribe": _SUBSCRIPTION,
 }
-KNOWN_METHODS = METHODS | EVENT_METHODS
+# Likewise, these apply only on a server that has a tool with `task=`.
+TASK_METHODS = {f"tasks/{verb}": Method(subject="taskId") for verb in ("get", "update", "cancel")}
+KNOWN_METHODS = METHODS | EVENT_METHODS | TASK_METHODS

@@ -64,6 +64,10 @@ class Runtime:
         # What transports and extensions keep for as long as the runtime lives.
         self.extensions: dict[type, Any] = {}
         self.on_stop: list[Callable[[], None]] = []
+        # Each ends work that belongs to no session, within the seconds that it is given.
+        self.on_drain: list[Callable[[float], Awaitable[None]]] = []
+        # Held only for one client's sake, as on stdio, so it may end at any moment.
+        self.brief = False
         self.hub = Hub(self.loop, Watchers(runtimes.find_watcher, self.spawn))
         self.bus: Bus = LocalBus(runtimes.secret)
         self.database: Database | None = None
@@ -177,9 +181,11 @@ class Runtime:
     async def _wind_down(self) -> None:
         deadline = self.loop.time() + self.limits.shutdown_grace
         self.end_listens()
+        others = asyncio.gather(*(drain(self.limits.shutdown_grace) for drain in self.on_drain))
         while self.sessions:
             grace = deadline - self.loop.time()
             await asyncio.gather(*(session.wind_down(grace) for session in list(self.sessions)))
+        await others
         if self.unheld:
             # Nothing else will wait for the lifespan to end, so the drain outlives `_stop()`.
             self._tasks.discard(self.drain())
@@ -194,6 +200,8 @@ class Runtime:
 
     async def _stop(self) -> None:
         self.closing = True
+        for drain in self.on_drain:
+            await drain(0)
         for callback in self.on_stop:
             callback()
         for session in list(self.sessions):
@@ -223,6 +231,7 @@ class Runtimes:
         self.included_lifespans: dict[Hashable, Lifespan] = {}
         # Plain HTTP routes beside the endpoint, as Starlette's.
         self.custom_routes: list[Any] = []
+        self.has_tasks = False
         # Called for each runtime once its lifespan has begun.
         self.on_start: list[Callable[[Runtime], None]] = []
         # Replaced, never changed, so that any thread can read it.
@@ -235,11 +244,13 @@ class Runtimes:
         return next((runtime for runtime in self.all if runtime.loop is loop), None)
 
     @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator[Runtime]:
+    async def running(self, *, brief: bool = False) -> AsyncIterator[Runtime]:
         """Keep the server at work on this loop. Any number may hold it at once."""
         runtime = self.current()
         if runtime is None or runtime.closing:
             runtime = self._launch(replacing=runtime)
+            runtime.brief = True
+        runtime.brief &= brief
         runtime.holders += 1
         try:
             await runtime.started()
@@ -271,6 +282,10 @@ class Runtimes:
     def forget(self, runtime: Runtime) -> None:
         with self._lock:
             self.all = tuple(each for each in self.all if each is not runtime)
+
+    def renew_dispatch(self) -> None:
+        for runtime in self.all:
+            runtime.dispatch = self.new_dispatch()
 
     def on_each(self, action: Callable[[Runtime], None]) -> None:
         """From any thread, have each runtime do this soon on its own loop."""

@@ -66,7 +66,7 @@ class LiveChannel(Channel):
             async with asyncio.timeout(limit):
                 return await self.session.request(method, params, self.outbox)
         except TimeoutError:
-            raise ToolError(f"No answer to {method} (the limit ask_timeout is {limit:g})") from None
+            raise unanswered(method, limit) from None
         except (MCPError, ConnectionClosedError) as error:
             raise ToolError(f"The client did not answer {method}: {error}") from error
 
@@ -155,6 +155,15 @@ def _binding(request: Request) -> str:
     )
 
 
+def key_for(question: str) -> str:
+    """For a question that its author gave none, from its fingerprint."""
+    return f"q-{question[:12]}"
+
+
+def unanswered(method: str, limit: float) -> ToolError:
+    return ToolError(f"No answer to {method} (the limit ask_timeout is {limit:g})")
+
+
 class Round:
     """What one run of a handler asks, and the answers that earlier runs were given."""
 
@@ -191,7 +200,7 @@ class Round:
     def answer_to(self, method: str, params: Object, key: str | None) -> Object | None:
         """None if the client has yet to be asked, which `input_required` then does."""
         question = fingerprint(method, params)
-        name = key or f"q-{question[:12]}"
+        name = key or key_for(question)
         self._seen[name] += 1
         if self._seen[name] > 1:
             if key:
@@ -208,9 +217,12 @@ class Round:
         self._open[name] = {"method": method, "params": params}
         return None
 
-    def input_required(self, requests: Object | None = None, memo: Object | None = None) -> Object:
+    def so_far(self) -> Object:
         answers = {name: each for name, each in self._answers.items() if name in self._asked}
-        state = {"asked": self._asked, "answers": answers, "memo": memo or self.memo}
+        return {"asked": self._asked, "answers": answers}
+
+    def input_required(self, requests: Object | None = None, memo: Object | None = None) -> Object:
+        state = self.so_far() | {"memo": memo or self.memo}
         state |= {"user": self._user} if self._user else {}
         keys, lifetime = self._runtime.secrets, self._runtime.limits.ask_timeout
         sealed = seal(state, self._bindings, keys, lifetime)

@@ -4,7 +4,8 @@ import base64
 import bisect
 import inspect
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Generic, Self, TypeAlias, TypedDict, TypeVar
 
 from pydantic import BaseModel
@@ -17,7 +18,7 @@ from mcpwire._server.foreign import adopted
 from mcpwire._server.functions import BadArguments, Signature
 from mcpwire._server.hints import name_of
 from mcpwire._server.hooks import injector_for
-from mcpwire._server.needs import Need
+from mcpwire._server.needs import Dependency, Need
 from mcpwire._server.placement import OPEN, Placement
 from mcpwire._server.request import CURRENT, Request
 from mcpwire._server.threads import as_async
@@ -118,6 +119,11 @@ class Entry:
         other.listing = dict(self.listing)
         if outer is not OPEN:
             other.enter(outer)
+        return other
+
+    def with_guards(self, guards: Iterable[Dependency]) -> Self:
+        other = self.within(OPEN)
+        other._place(replace(self.placement, guards=tuple(guards)))  # noqa: SLF001
         return other
 
     def enter(self, outer: Placement) -> None:

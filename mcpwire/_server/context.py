@@ -55,6 +55,11 @@ class Context(Generic[State]):
         return self._request.channel.call.id
 
     @property
+    def task_id(self) -> str | None:
+        """Set while the call runs as a task."""
+        return self._request.channel.task_id
+
+    @property
     def protocol_version(self) -> str:
         return self._request.revision.version
 

@@ -62,6 +62,8 @@ class Dispatcher:
             # So middleware can ask questions and raise ToolError, as a handler can.
             layered = partial(self._failures.around, self._through_middleware)
             self._handle = lambda request: request.channel.run(layered, request)
+        if (around := definition.handlers.around) is not None:
+            self._handle = partial(around, self._handle)
         # An app that exports telemetry has imported the API by now. Others pay nothing for it.
         if "opentelemetry.trace" in sys.modules or "opentelemetry.metrics" in sys.modules:
             from mcpwire._server import telemetry

@@ -1,8 +1,9 @@
 """What a server answers: a table of handlers, and the one that catalogs of entries fill."""
 
+import asyncio
 import functools
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from pydantic import ValidationError
 
@@ -24,6 +25,11 @@ from mcpwire._server.tools import Tools
 from mcpwire.errors import MCPError
 
 Reference = types.PromptReference | types.ResourceTemplateReference
+
+# Sends a listen request's notices about tasks, until it is told to end or can go no further.
+TellOfTasks: TypeAlias = Callable[["asyncio.Future[None]"], Awaitable[None]]
+# From the ids that a listen request names, to those that it will hear of.
+FollowTasks: TypeAlias = Callable[[Request, list[str]], Awaitable[tuple[list[str], TellOfTasks]]]
 
 _MAX_SUGGESTIONS = 100
 
@@ -49,6 +55,13 @@ class Handlers:
         # What extensions declare to stateless clients, and their lists that announce changes.
         self.extension_capabilities: Object = {}
         self.extension_lists: list[str] = []
+        # Lies around all of the middleware.
+        self.around: Callable[[Handler, Request], Awaitable[Object]] | None = None
+        self.follow_tasks: FollowTasks | None = None
+
+    def declare(self, capabilities: Object) -> None:
+        for name, declared in capabilities.items():
+            self.extension_capabilities[name] = self.extension_capabilities.get(name, {}) | declared
 
     @property
     def lists(self) -> list[str]:

@@ -78,6 +78,13 @@ class Request:
             return None if session.forgetful else session.log_level or "debug"
         return None if self.row.long_lived else self.meta.get(LOG_LEVEL_KEY)
 
+    @property
+    def counted_as(self) -> str:
+        """Whose quota it uses: the caller's, or an anonymous one's address."""
+        if self.caller.signed_in:
+            return self.caller.identity
+        return str(((self.source.scope or {}).get("client") or ("",))[0])
+
     def arguments(self) -> Object:
         arguments = self.params.get("arguments")
         if type(arguments) is dict:
@@ -128,6 +135,7 @@ class Channel(ABC):
 
     # Whether the handler was stopped at a question, to be run again with the answer.
     unwound = False
+    task_id: str | None = None
 
     def __init__(self, session: Session, call: Call) -> None:
         self.session = session

@@ -19,6 +19,7 @@ from mcpwire._server.needs import (
     TheContext,
     Variable,
     read_dependency,
+    walk,
     with_variables,
 )
 from mcpwire._server.request import ANNOUNCED, Request
@@ -75,6 +76,13 @@ class Injector:
         apps = getattr(app_of(request), "dependency_overrides", None)
         overrides = {**apps, **own} if apps else own
         return Given(request, overrides, variables, body, self._thread)
+
+    def check_variables(self, request: Request, variables: Variables) -> None:
+        """Refuses now what a later `run` would refuse of the arguments."""
+        given = self._given(request, variables, None)
+        for need in walk(self._needs):
+            if isinstance(need, Variable):
+                given.variable(need)
 
     async def run_here(self, request: Request, use: Use, body: Body) -> Any:
         """In the caller's own task, for one that nothing cancels."""

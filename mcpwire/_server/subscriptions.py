@@ -2,7 +2,7 @@
 
 import asyncio
 
-from mcpwire._protocol import framing
+from mcpwire._protocol import framing, tasks
 from mcpwire._protocol.codes import bad_params, over_limit
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.revisions import SUBSCRIPTION_KEY
@@ -38,6 +38,16 @@ async def unsubscribe(request: Request) -> Object:
     return {}
 
 
+def _task_ids(request: Request, wanted: Object) -> list[str]:
+    if (ids := wanted.get("taskIds")) is None:
+        return []
+    if not tasks.is_declared(request.client_capabilities):
+        raise tasks.not_declared("Listening to tasks")
+    if type(ids) is not list or not all(type(each) is str for each in ids):
+        raise bad_params('"taskIds" must be a list of strings')
+    return [*dict.fromkeys(ids)]
+
+
 async def listen(handlers: Handlers, pushes: bool, request: Request) -> Object:
     runtime, channel, wanted = request.runtime, request.channel, request.params.get("notifications")
     session, call, outbox = channel.session, channel.call, channel.outbox
@@ -47,7 +57,8 @@ async def listen(handlers: Handlers, pushes: bool, request: Request) -> Object:
         raise bad_params(f'"notifications" {rule}')
     if not outbox.streams:
         raise bad_params("subscriptions/listen needs a client that accepts text/event-stream")
-    weight = max(1, len(uris))
+    task_ids = _task_ids(request, wanted) if handlers.follow_tasks else []
+    weight = max(1, len(uris) + len(task_ids))
     _check_room(request, weight)
     uris = [*dict.fromkeys(map(checked_uri, uris))] if handlers.subscribable else []
     offered = [*handlers.lists, *handlers.extension_lists]
@@ -63,6 +74,9 @@ async def listen(handlers: Handlers, pushes: bool, request: Request) -> Object:
     session.listened_uris += weight
     try:
         followed = [uri for uri in uris if await handlers.admit(uri, request)]
+        tell_of_tasks = None
+        if task_ids and pushes and handlers.follow_tasks:
+            agreed["taskIds"], tell_of_tasks = await handlers.follow_tasks(request, task_ids)
         outbox.send(framing.notification(ACKNOWLEDGED, {**tag, "notifications": agreed}))
         if pushes and not (runtime.closing or session.input_ended):
             for topic in (*followed, *(STATELESS_LIST_TOPICS[kind] for kind in lists)):
@@ -70,7 +84,7 @@ async def listen(handlers: Handlers, pushes: bool, request: Request) -> Object:
             runtime.listens[ending] = session
             # A cancellation silences the feed at once, a turn before this task hears of it.
             call.on_finish = lambda: runtime.hub.remove_all(feed)
-            await ending
+            await (ending if tell_of_tasks is None else tell_of_tasks(ending))
             runtime.hub.fan_out()
             for notice in feed.take(0):
                 outbox.send(notice)

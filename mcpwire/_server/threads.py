@@ -5,9 +5,13 @@ import concurrent.futures
 import functools
 import inspect
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from typing import Any
 
 from mcpwire._server.asking import IN_WORKER
+
+# anyio's limiter, for work that must not use up the threads of ordinary calls.
+THREADS: ContextVar[Any] = ContextVar("mcpwire.threads", default=None)
 
 
 def is_async(function: Any) -> bool:
@@ -33,7 +37,9 @@ def as_async(
             if patient:
                 result = await _to_its_end(work)
             else:
-                result = await run_sync(_in_worker, work, abandon_on_cancel=True)
+                result = await run_sync(
+                    _in_worker, work, abandon_on_cancel=True, limiter=THREADS.get()
+                )
         else:
             result = function(*args, **kwargs)
         # A plain wrapper around an async function hands back its coroutine.
@@ -61,7 +67,7 @@ async def _to_its_end(work: Callable[[], Any]) -> Any:
             running.set_result(None)
 
     try:
-        return await run_sync(unless_cancelled, abandon_on_cancel=True)
+        return await run_sync(unless_cancelled, abandon_on_cancel=True, limiter=THREADS.get())
     except asyncio.CancelledError:
         if not running.cancel():
             await asyncio.wrap_future(running)

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, Literal
 
 from mcpwire._log import logger
 from mcpwire._protocol.framing import EncodeError, Object
@@ -20,6 +20,10 @@ from mcpwire.errors import MCPError, ResourceNotFoundError, ToolError
 from mcpwire.types import ToolAnnotations
 
 _NAME = re.compile(r"[A-Za-z0-9_./-]{1,128}")
+_NO_CREDENTIALS = (
+    "The task %s got a 401. A task's request has no token, cookie or key; "
+    "take its caller from ctx.access_token"
+)
 
 
 class ToolOptions(CommonOptions, total=False):
@@ -28,6 +32,8 @@ class ToolOptions(CommonOptions, total=False):
     output_schema: Object
     structured_output: bool
     timeout: float
+    task: bool | Literal["required"]
+    retries: int
 
 
 class Tool(Entry):
@@ -40,6 +46,7 @@ class Tool(Entry):
         self.timeout = options.get("timeout")
         if self.timeout is not None and not self.timeout > 0:
             raise ValueError(f"timeout must be above 0, not {self.timeout}")
+        self.task, self.retries = _task_options(options)
         self.mirrors = find_mirrors(schema)
         self._check_name()
         hints = options.get("annotations")
@@ -55,7 +62,21 @@ class Tool(Entry):
             raise ValueError(f"its name {self.key!r} must match {_NAME.pattern}")
 
 
+def _task_options(options: ToolOptions) -> tuple[bool | Literal["required"], int]:
+    task, retries = options.get("task") or False, options.get("retries", 0)
+    if type(task) is not bool and task != "required":
+        raise TypeError(f'task must be True, False or "required", not {task!r}')
+    if type(retries) is not int or retries < 0:
+        raise ValueError(f"retries must be an integer of 0 or more, not {retries!r}")
+    if retries and not task:
+        raise ValueError("retries is for a task whose worker dies, so it needs task=True")
+    return task, retries
+
+
 class Tools(Catalog[Tool]):
+    # Given a checked call of a tool with `task=`, it ends the call or returns the tool to run now.
+    defer: Callable[[Tool, Object, Request], Awaitable[Tool]]
+
     def __init__(self, changed: Callable[[], None], failures: Failures) -> None:
         super().__init__("tool", "tools", changed)
         self._failures = failures
@@ -77,6 +98,8 @@ class Tools(Catalog[Tool]):
                 if signature.is_direct
                 else signature.bind(arguments, request)
             )
+            if tool.task:
+                tool = await self.defer(tool, bound, request)
             if tool.injector is None:
                 work = tool.run(**bound)
                 return tool.output.result(await (within(timeout, work) if timeout else work))
@@ -84,6 +107,8 @@ class Tools(Catalog[Tool]):
             result: Object = await (within(timeout, work) if timeout else work)
             return result
         except (Exception, SystemExit) as error:
+            if request.channel.task_id and getattr(http_failure(error), "status", 0) == 401:
+                logger.warning(_NO_CREDENTIALS, tool.key)
             return explain_failure(tool.key, await self._failures.explain(error, request))
         except asyncio.CancelledError as error:
             if (asyncio.current_task() or request.channel.call.task).cancelling():

@@ -43,6 +43,14 @@ class Limits:
     max_failed_verifications: int = 60
     webhook_ttl: float = 3600
     webhook_retry_delay: float = 1
+    max_running_tasks: int = 128
+    max_running_tasks_per_caller: int = 64
+    max_queued_tasks: int = 10_000
+    max_tasks_per_caller: int = 1000
+    max_task_result_bytes: int = 16 * MIB
+    max_task_memory_bytes: int = 256 * MIB
+    task_ttl: float = 24 * 3600
+    task_lease: float = 20
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -82,9 +90,9 @@ def _names(name: str, given: str | Sequence[str] | None = None) -> tuple[str, ..
     return None if text is None else tuple(filter(None, map(str.strip, text.split(","))))
 
 
-def _flag(name: str, given: bool | None) -> bool:
+def _flag(name: str, given: bool | None, default: bool = False) -> bool:
     if given is not None or (text := _variable(name)) is None:
-        return bool(given)
+        return default if given is None else bool(given)
     from pydantic import TypeAdapter
 
     try:
@@ -126,10 +134,13 @@ class Settings:
             raise ValueError("auth= needs a token_verifier=, MCPWIRE_TOKEN or MCPWIRE_JWKS_URL")
         self.auth = auth or AuthSettings(resource_server_url=_variable("resource_url"))
         self.stateless_http = _flag("stateless_http", options.get("stateless_http"))
+        self.run_tasks = _flag("run_tasks", options.get("run_tasks"), default=True)
         self.dependency_overrides: dict[Any, Any] = {}
         # The app that the server was last mounted in, and what runs that mount's dependencies.
         self.mounted_in: Any = None
         self.guard: Any = None
+        # What that app's lifespan yielded, which a request gets from the ASGI server.
+        self.app_state: Mapping[str, Any] = {}
 
     def narrow_tools(self, allowed: Sequence[str] | None, disallowed: Sequence[str] | None) -> None:
         if allowed is not None:

@@ -7,8 +7,9 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, WithJsonSchema
 
-from mcpwire import Context, Server, ToolError
+from mcpwire import Context, Depends, MCPError, Server, ToolError
 from mcpwire.types import (
+    INTERNAL_ERROR,
     AudioContent,
     EmbeddedResource,
     ImageContent,
@@ -274,6 +275,60 @@ async def test_input_required_result_capabilities(ctx: Context) -> str:
     if "sampling" in ctx.client_capabilities:
         questions.append(ctx.sample("Generate a greeting"))
     return f"{len(await asyncio.gather(*questions))} answers"
+
+
+@server.tool
+async def greet(name: str) -> str:
+    """Is never a task."""
+    return f"Hello, {name}!"
+
+
+@server.tool(task=True)
+async def slow_compute(seconds: float = 0, label: str = "") -> str:
+    """Takes its time."""
+    await asyncio.sleep(seconds)
+    return f"Computed {label} in {seconds:g} s"
+
+
+@server.tool(task="required")
+async def failing_job() -> str:
+    """Ends in a tool error."""
+    await asyncio.sleep(1)
+    raise ToolError("The job failed")
+
+
+@server.tool(task=True)
+async def protocol_error_job() -> str:
+    """Ends in a JSON-RPC error."""
+    raise MCPError(INTERNAL_ERROR, "The job broke")
+
+
+class Deletion(BaseModel):
+    confirm: bool
+
+
+@server.tool(task=True)
+async def confirm_delete(filename: str, ctx: Context) -> str:
+    """Asks while it is a task."""
+    answer = await ctx.elicit(f"Delete {filename}?", Deletion)
+    return f"Deleted {filename}" if answer.data and answer.data.confirm else f"Kept {filename}"
+
+
+@server.tool(task=True)
+async def multi_input(ctx: Context) -> str:
+    """Asks two things at once while it is a task."""
+    name, deletion = await asyncio.gather(ctx.elicit("Who?", Name), ctx.elicit("Sure?", Deletion))
+    return f"{name.data.name}: {deletion.data.confirm}"
+
+
+async def user_name(ctx: Context) -> str:
+    return (await ctx.elicit("What is your name?", Name, key="user_name")).data.name
+
+
+@server.tool(task="required", dependencies=[Depends(user_name)])
+async def test_tool_with_task(name: Annotated[str, Depends(user_name)]) -> str:
+    """Asks before it is a task."""
+    return f"Hello, {name}!"
 
 
 @server.resource("test://static-text")

@@ -13,6 +13,7 @@ from tests.support import MCPWIRE, environment, launched, need
 
 SERVER = "tests/conformance/server.py"
 REQUIRED = {"2025-11-25": 30, "2026-07-28": 37}
+TASKS = {"2025-11-25": 0, "2026-07-28": 10}
 CLIENT_SCENARIOS = {
     "2025-11-25": ["initialize", "tools_call", "elicitation-sep1034-client-defaults", "sse-retry"],
     "2026-07-28": [
@@ -47,12 +48,11 @@ def run_server_suite(address, revision, cwd):
 
 
 @pytest.mark.parametrize("revision", REQUIRED)
-def test_the_server_passes_every_scenario_but_the_tasks_extension(revision, tmp_path):
+def test_the_server_passes_every_scenario(revision, tmp_path):
     need("conformance")
     with launched(*MCPWIRE, "serve", SERVER, "--port", "{port}") as server:
         unscored = run_server_suite(server.address, revision, tmp_path)
-    others = [mark for name, mark in unscored.items() if not name.startswith("tasks-")]
-    assert others == ["✓"] * 3
+    assert list(unscored.values()) == ["✓"] * (3 + TASKS[revision]), unscored
 
 
 # Behind SSE the server asks live, and a live question lacks the key that 2026-07-28's checks name.
@@ -60,7 +60,9 @@ def test_the_server_passes_every_scenario_but_the_tasks_extension(revision, tmp_
     ("behind", "revision"),
     [*itertools.product(["stdio", "ws://{}/mcp"], REQUIRED), ("http://{}/mcp/sse", "2025-11-25")],
 )
-def test_the_required_scenarios_pass_through_the_bridge(behind, revision, tmp_path):
+def test_the_required_scenarios_and_those_of_tasks_pass_through_the_bridge(
+    behind, revision, tmp_path
+):
     need("conformance")
     with contextlib.ExitStack() as stack:
         target = SERVER
@@ -68,7 +70,9 @@ def test_the_required_scenarios_pass_through_the_bridge(behind, revision, tmp_pa
             server = stack.enter_context(launched(*MCPWIRE, "serve", SERVER, "--port", "{port}"))
             target = behind.format(server.address)
         bridge = stack.enter_context(launched(*MCPWIRE, "bridge", target, "--port", "{port}"))
-        run_server_suite(bridge.address, revision, tmp_path)
+        unscored = run_server_suite(bridge.address, revision, tmp_path)
+    tasks = [mark for name, mark in unscored.items() if name.startswith("tasks-")]
+    assert tasks == ["✓"] * TASKS[revision], unscored
 
 
 @pytest.mark.parametrize(

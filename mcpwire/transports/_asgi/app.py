@@ -243,8 +243,8 @@ async def _serving(runtimes: Runtimes) -> AsyncIterator[None]:
     async with runtimes.running() as runtime:
         process.drain_before_asgi_server(runtime)
         yield
-        # A call on SSE has no HTTP request of its own for the ASGI server to wait for.
-        if runtime.closing:
+        # A task, or a call on SSE, has no HTTP request of its own for the ASGI server to wait for.
+        if runtime.closing or (runtime.on_drain and runtime.holders == 1):
             await runtime.drain()
 
 
@@ -273,6 +273,7 @@ def mount(
         async with contextlib.AsyncExitStack() as stack:
             with starting():
                 state = await stack.enter_async_context(outer(app))
+            runtimes.settings.app_state = state or {}
             await stack.enter_async_context(_serving(runtimes))
             yield state
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import signal
 from collections.abc import AsyncGenerator
 from typing import TypeAlias
 
@@ -27,7 +28,7 @@ async def run_on_this_loop(runtimes: Runtimes, wire: Wire) -> None:
 async def serve(runtimes: Runtimes, wire: Wire) -> None:
     limits = runtimes.settings.limits
     host_gone = exit_with_host(wire)
-    async with runtimes.running() as runtime:
+    async with runtimes.running(brief=True) as runtime:
         connection = Connection(runtime, Trusted(), patient=True)
         host_gone.add_done_callback(lambda _: connection.abandon())
         write = writer(wire)
@@ -38,7 +39,7 @@ async def serve(runtimes: Runtimes, wire: Wire) -> None:
         lines = _lines(wire, limits.max_message_bytes)
         if batch_run := wire.is_batch:
             lines = _paced(lines, connection.session)
-        with process.draining_at_sigterm(runtime):
+        with process.draining_at(runtime, signal.SIGTERM):
             await connection.run(lines, write_lines, None if batch_run else limits.stdin_grace)
     if runtime.failure is not None:
         # Its traceback is in the log. The host must not take this for a clean end.

@@ -1,0 +1,203 @@
+"""The Tasks extension of one server: how a call becomes a task, and the methods that name one."""
+
+import asyncio
+import contextlib
+import re
+import secrets
+import time
+import weakref
+from functools import cached_property, partial
+
+from mcpwire._backends.tasks import MemoryTasks, Task
+from mcpwire._protocol import framing, tasks
+from mcpwire._protocol.codes import INTERNAL_ERROR, bad_params
+from mcpwire._protocol.framing import EncodeError, Object
+from mcpwire._protocol.methods import TASK_METHODS
+from mcpwire._runtime.runtime import Runtime, Runtimes
+from mcpwire._runtime.source import InsufficientScope
+from mcpwire._server.asking import RoundChannel
+from mcpwire._server.definition import Definition
+from mcpwire._server.handlers import TellOfTasks
+from mcpwire._server.request import Handler, Request
+from mcpwire._server.sealing import fingerprint
+from mcpwire._server.tools import Tool, Tools
+from mcpwire._tasks import states
+from mcpwire._tasks.board import Board
+from mcpwire._tasks.calls import checks_credentials, store_call
+from mcpwire._tasks.following import Following
+from mcpwire._tasks.requests import takes_tasks, task_id_in
+from mcpwire._tasks.run import Run, TaskChannel, new_run
+from mcpwire._tasks.worker import Worker
+from mcpwire.errors import MCPError
+
+# Hexadecimal, so that none looks like an option on a command line.
+_ID = re.compile(r"[0-9a-f]{32}")
+
+
+class _Accepted(BaseException):
+    """Ends a call that has passed its checks. Middleware so gets no result but the real one."""
+
+    def __init__(self, tool: Tool, answers: Object) -> None:
+        self.tool = tool
+        self.answers = answers
+
+
+class Tasks:
+    def __init__(self, definition: Definition, runtimes: Runtimes, tools: Tools) -> None:
+        self._definition = definition
+        self._runtimes = runtimes
+        self._settings = definition.settings
+        self._tools = tools
+        self._in_a_task = weakref.WeakKeyDictionary[Tool, Tool]()
+
+    def offer(self) -> None:
+        handlers, runtimes = self._definition.handlers, self._runtimes
+        if taken := sorted(handlers.methods.keys() & TASK_METHODS):
+            raise ValueError(f"the server has a handler of its own for {taken[0]}")
+        handlers.methods |= zip(TASK_METHODS, (self._get, self._update, self._cancel), strict=True)
+        handlers.declare(tasks.CAPABILITY)
+        handlers.around, handlers.follow_tasks = self._around, self._follow
+        self._tools.defer = self._defer
+        runtimes.has_tasks = True
+        runtimes.on_start.append(self._start)
+        runtimes.renew_dispatch()
+        runtimes.on_each(self._start)
+
+    @cached_property
+    def _memory(self) -> MemoryTasks:
+        return MemoryTasks(self._settings.limits)
+
+    def _start(self, runtime: Runtime) -> None:
+        if Worker not in runtime.extensions and runtime.ready:
+            board = runtime.extensions[Board] = Board(runtime, self._runtimes, self._memory)
+            runtime.extensions[Worker] = Worker(board, self._runnable)
+
+    def _worker(self, request: Request) -> Worker:
+        self._start(request.runtime)
+        worker: Worker = request.runtime.extensions[Worker]
+        if not worker.is_used:
+            worker.is_used = True
+            worker.wake()
+        return worker
+
+    def _runnable(self) -> list[str]:
+        """A worker leaves a tool that it lacks to those of another release, or with other flags."""
+        tools = [*self._tools.entries.values()]
+        return [each.key for each in tools if each.task and not self._settings.hides_tool(each.key)]
+
+    async def _around(self, handle: Handler, request: Request) -> Object:
+        if request.method != "tools/call":
+            return await handle(request)
+        if isinstance(run := request.channel.session, Run):
+            request.channel = TaskChannel(run, request.channel.call)
+            if tool := self._tools.entries.get(run.task.tool):
+                # They have shown it to this caller, and may have read a credential to do so.
+                request.memory = {id(rule.function): True for rule in tool.placement.rules}
+            return await handle(request)
+        if not takes_tasks(request):
+            return await handle(request)
+        request.remembered()[_Accepted] = True
+        # The run goes through the middleware again, so it starts from what the client sent.
+        params, sent = request.params, None
+        if self._definition.middleware:
+            with contextlib.suppress(EncodeError):
+                sent = framing.encode(params)
+        try:
+            return await handle(request)
+        except (_Accepted, BaseExceptionGroup) as error:
+            if (accepted := _accepted_in(error)) is None:
+                raise
+        params = params if sent is None else framing.decode(sent, max_depth=1024)
+        return await self._create(request, params, accepted)
+
+    async def _defer(self, tool: Tool, bound: Object, request: Request) -> Tool:
+        if request.channel.task_id is not None:
+            if tool not in self._in_a_task:
+                guards = (each for each in tool.placement.guards if not checks_credentials(each))
+                self._in_a_task[tool] = tool.with_guards(guards)
+            return self._in_a_task[tool]
+        is_wanted = request.memory is not None and _Accepted in request.memory
+        if not is_wanted or self._lacks_redis:
+            if tool.task != "required":
+                return tool
+            if is_wanted:
+                problem = "can only be a task, and this server's processes share no Redis"
+                raise MCPError(INTERNAL_ERROR, f"The tool {tool.key} {problem}")
+            raise tasks.not_declared(f"The tool {tool.key}")
+        if tool.injector is not None:
+            variables = tool.signature.defaults | bound
+            await tool.placement.run_guards(request, variables)
+            tool.injector.check_variables(request, variables)
+        channel = request.channel
+        asked = channel.round if isinstance(channel, RoundChannel) else None
+        raise _Accepted(tool, asked.so_far() if asked else {})
+
+    @property
+    def _lacks_redis(self) -> bool:
+        """Whether a task would be asked about, or have to run, in a process that knows none."""
+        settings = self._settings
+        return not settings.redis and (settings.stateless_http or not settings.run_tasks)
+
+    async def _create(self, request: Request, params: Object, accepted: _Accepted) -> Object:
+        tool, now = accepted.tool, time.time()
+        task = Task(
+            id=secrets.token_hex(16),
+            tool=tool.key,
+            owner=request.caller.identity,
+            scopes=sorted(tool.placement.scopes),
+            share=fingerprint(request.counted_as),
+            retries=tool.retries,
+            created=now,
+            updated=now,
+            run=new_run(),
+            runs=1,
+            **accepted.answers,
+        )
+        await self._worker(request).submit(task, store_call(request, params))
+        return {"resultType": "task", **states.as_sent(task, self._settings.limits.task_ttl)}
+
+    async def _own(self, request: Request, task_id: str, *, whole: bool = False) -> Task | None:
+        store = self._worker(request).board.store
+        task = await store.load(task_id, whole=whole) if _ID.fullmatch(task_id) else None
+        return task if task is not None and task.owner == request.caller.identity else None
+
+    async def _named(self, request: Request, *, whole: bool = False) -> Task:
+        task_id = task_id_in(request)
+        await self._definition.handlers.placement.run_guards(request)
+        if (task := await self._own(request, task_id, whole=whole)) is None:
+            raise tasks.not_found(task_id)
+        if not request.has_scopes(task.scopes):
+            raise InsufficientScope(task.scopes)
+        return task
+
+    async def _get(self, request: Request) -> Object:
+        task = await self._named(request, whole=True)
+        return states.as_sent(task, self._settings.limits.task_ttl)
+
+    async def _update(self, request: Request) -> Object:
+        task, responses = await self._named(request), request.params.get("inputResponses")
+        if type(responses) is not dict:
+            raise bad_params('"inputResponses" must be an object')
+        for key in task.questions.keys() & responses:
+            if type(responses[key]) is not dict:
+                raise bad_params(f"The input response {key!r} must be an object")
+        await self._worker(request).board.change(task, partial(states.answered, responses))
+        return {}
+
+    async def _cancel(self, request: Request) -> Object:
+        task = await self._named(request)
+        await self._worker(request).board.change(task, states.cancelled)
+        return {}
+
+    async def _follow(self, request: Request, task_ids: list[str]) -> tuple[list[str], TellOfTasks]:
+        await self._definition.handlers.placement.run_guards(request)
+        found = await asyncio.gather(*(self._own(request, each) for each in task_ids))
+        own = [task.id for task in found if task is not None and request.has_scopes(task.scopes)]
+        return own, Following(self._worker(request).board, request, own).tell
+
+
+def _accepted_in(error: BaseException) -> _Accepted | None:
+    """Middleware may have run the handler in a task group."""
+    while isinstance(error, BaseExceptionGroup) and error.split(_Accepted)[1] is None:
+        error = error.exceptions[0]
+    return error if isinstance(error, _Accepted) else None
