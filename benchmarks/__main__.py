@@ -20,13 +20,17 @@ from mcpwire._bench.results import Report, table
 from mcpwire._cli.options import Seconds
 
 PACKAGES = "mcpwire mcp fastmcp uvicorn uvloop httptools websockets granian orjson pydantic"
-EVENT_PACKAGES = "fastmcp-events httpcore2 httpx2 redis pydocket"
+EXTENSION_PACKAGES = {
+    "events": "fastmcp-events httpcore2 httpx2 redis pydocket",
+    "tasks": "fastmcp-tasks redis pydocket",
+}
 SAVED = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 @click.command(epilog="Workloads: " + ", ".join(each.name for each in WORKLOADS))
-@click.option("--full", is_flag=True, help="Every workload but those of --events.")
+@click.option("--full", is_flag=True, help="Every workload but those of --events and --tasks.")
 @click.option("--events", is_flag=True, help="The event workloads, which are published apart.")
+@click.option("--tasks", is_flag=True, help="The task workloads, which are published apart.")
 @click.option("--targets", "speed", is_flag=True, help="Only what the speed targets compare.")
 @click.option("--scale", is_flag=True, help="Only what the scaling targets compare.")
 @click.option("-w", "--workload", multiple=True, help="A name or a pattern, such as 'push-*'.")
@@ -40,6 +44,7 @@ SAVED = click.Path(exists=True, dir_okay=False, path_type=Path)
 def main(
     full: bool,
     events: bool,
+    tasks: bool,
     speed: bool,
     scale: bool,
     workload: tuple[str, ...],
@@ -53,8 +58,8 @@ def main(
 ) -> None:
     """Measure mcpwire beside its peers. With no options, a selection of a few minutes.
 
-    The exit status is 1 if a measurement failed or, with --targets, --scale or --events, a target
-    was missed.
+    The exit status is 1 if a measurement failed or, with --targets, --scale, --events or --tasks,
+    a target was missed.
     """
     console = Console(width=None if sys.stdout.isatty() else 130)
     if show:
@@ -66,10 +71,11 @@ def main(
         draw(report, launch.ROOT / "docs/img")
         return
 
-    among = CELLS if workload or events else FULL
-    if not (workload or full or speed or scale or events):
+    among = CELLS if workload or events or tasks else FULL
+    if not (workload or full or speed or scale or events or tasks):
         among, repeats = QUICK, repeats or QUICK_REPEATS
-    goals = targets.SPEED * speed + targets.SCALE * scale + targets.EVENTS * events
+    goals = targets.SPEED * speed + targets.SCALE * scale
+    goals += targets.EVENTS * events + targets.TASKS * tasks
     cells = [
         cell
         for cell in among
@@ -86,7 +92,7 @@ def main(
 
     report = measure(cells, repeats, seconds)
     out.mkdir(parents=True, exist_ok=True)
-    saved = out / ("events.json" if events else "results.json")
+    saved = out / ("events.json" if events else "tasks.json" if tasks else "results.json")
     saved.write_text(report.dumps())
     display(console, report)
     console.print("Wrote", saved, *draw(report, out))
@@ -96,8 +102,9 @@ def main(
 
 def measure(cells: list[Cell], repeats: int | None, seconds: float) -> Report:
     packages = PACKAGES.split()
-    if any(cell.workload.setup.events for cell in cells):
-        packages += EVENT_PACKAGES.split()
+    for extension, names in EXTENSION_PACKAGES.items():
+        if any(cell.workload.setup.extension == extension for cell in cells):
+            packages += names.split()
     report = Report.begin(shlex.join(["scripts/bench", *sys.argv[1:]]), packages)
     if any(cell.workload.setup.redis for cell in cells):
         banner = subprocess.check_output(["redis-server", "--version"], text=True)
@@ -133,7 +140,7 @@ def draw(report: Report, directory: Path) -> list[Path]:
 
 def display(console: Console, report: Report) -> None:
     console.print(table(report.results))
-    if rows := targets.rows(targets.SPEED + targets.SCALE + targets.EVENTS, report):
+    if rows := targets.rows(targets.ALL, report):
         verdicts = Table(*targets.HEADER, box=box.SIMPLE_HEAD)
         for row in rows:
             verdicts.add_row(*row, style="red" if row[-1] == "missed" else None)

@@ -1,11 +1,12 @@
 """Starts the servers under test and connects callers to them."""
 
+import asyncio
 import os
 import shutil
 import ssl
 import sys
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -60,6 +61,14 @@ class Setup:
     """The framework's other server, which has event types."""
     webhooks: bool = False
     """It asks for a token, and may post to a receiver on loopback."""
+    tasks: bool = False
+    """The framework's server that has a task."""
+    worker: bool = False
+    """That server runs none of its tasks, and `mcpwire worker` does."""
+
+    @property
+    def extension(self) -> str:
+        return "events" if self.events else "tasks" if self.tasks else ""
 
 
 def speaks(server: str, transport: str) -> bool:
@@ -82,7 +91,7 @@ def missing(server: str, setup: Setup) -> str:
     return "redis-server" if setup.redis and not shutil.which("redis-server") else ""
 
 
-def command(server: str, transport: str, port: int = 0, *, events: bool = False) -> list[str]:
+def command(server: str, transport: str, port: int = 0, extension: str = "") -> list[str]:
     arguments = [transport.replace("stdio-stateless", "stdio"), str(port)]
     if server == "typescript":
         return [str(NODE), str(ROOT / "benchmarks/servers/typescript_server.cjs"), *arguments]
@@ -90,7 +99,9 @@ def command(server: str, transport: str, port: int = 0, *, events: bool = False)
         options = f"--interface asgi --loop uvloop --host {HOST} --port {port} --no-log --factory"
         app = "benchmarks.servers.mcpwire_server:create_app"
         return [sys.executable, "-m", "granian", *options.split(), app]
-    module = f"benchmarks.servers.{VARIANTS.get(server, server)}{'_events' * events}_server"
+    module = (
+        f"benchmarks.servers.{VARIANTS.get(server, server)}{extension and '_'}{extension}_server"
+    )
     return [sys.executable, "-m", module, *arguments, server]
 
 
@@ -153,6 +164,22 @@ def pipe_to(server: str, transport: str, setup: Setup, log: IO[bytes]) -> tuple[
 
 
 @asynccontextmanager
+async def _worker(log: IO[bytes], env: dict[str, str]) -> AsyncIterator[int]:
+    arguments = ("-m", "mcpwire", "worker", "benchmarks.servers.mcpwire_tasks_server")
+    worker = await asyncio.create_subprocess_exec(
+        sys.executable, *arguments, env=env, stdout=asyncio.subprocess.PIPE, stderr=log
+    )
+    try:
+        if not (worker.stdout and await worker.stdout.readline()):
+            raise BenchError(f"The worker did not start. {last_words(log)}")
+        yield worker.pid
+    finally:
+        with suppress(ProcessLookupError):
+            worker.kill()
+        await worker.wait()
+
+
+@asynccontextmanager
 async def launch(server: str, transport: str, setup: Setup) -> AsyncIterator[Running]:
     with TemporaryFile("a+b") as log:
         async with AsyncExitStack() as stack:
@@ -180,11 +207,14 @@ async def launch(server: str, transport: str, setup: Setup) -> AsyncIterator[Run
                 port = free_port()
                 await start(["redis-server", "--bind", HOST, f"--port {port}", "--save", ""], port)
                 env["MCPWIRE_REDIS"] = f"redis://{HOST}:{port}"
-            if setup.redis and not setup.events:
+            if setup.worker:
+                pids.append(await stack.enter_async_context(_worker(log, env)))
+                env["MCPWIRE_RUN_TASKS"] = "0"
+            if setup.redis and not setup.extension:
                 publisher_port = free_port()
                 await start(command(server, transport, publisher_port), publisher_port)
             port = free_port()
-            await start(command(server, transport, port, events=setup.events), port)
+            await start(command(server, transport, port, setup.extension), port)
             running = Running(server, transport, setup, Meter(), log, port, publisher_port)
             async with running.connect() as caller:  # an answer shows that any worker is up
                 await caller.request("tools/list", {})

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from benchmarks import targets
 from benchmarks.launch import SERVERS, TRANSPORTS, VARIANTS
-from benchmarks.workloads import EVENT_WORKLOADS, NETWORK, PAIR
+from benchmarks.workloads import EVENT_WORKLOADS, NETWORK, PAIR, TASK_WORKLOADS
 from mcpwire._bench.results import Report, Result
 
 BLOCK = re.compile(r"(<!-- figures: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 SAVED, EVENTS_SAVED = "benchmarks/results.json", "benchmarks/events.json"
+TASKS_SAVED = "benchmarks/tasks.json"
 HEADINGS = {
     "per_second": "A second",
     "p50_ms": "p50 ms",
@@ -22,6 +23,7 @@ HEADINGS = {
     "subscriber_kib": "KiB a subscriber",
     "growth_mib": "Growth MiB",
     "operations": "Notices heard",
+    "polls": "Polls a task",
 }
 LATENCY = ("p50_ms", "p95_ms", "p99_ms")
 CALLS = ("echo-1", "echo-32", "echo-256", "sync", "payload-10k", "payload-1m", "progress")
@@ -128,7 +130,15 @@ EVENT_BLOCKS: dict[str, Callable[[Report], str]] = {
         targets.HEADER, targets.rows(targets.EVENTS, report), 2
     ),
 }
-RUNS = {SAVED: BLOCKS, EVENTS_SAVED: EVENT_BLOCKS}
+TASK_BLOCKS: dict[str, Callable[[Report], str]] = {
+    "tasks-run": _run,
+    "tasks": listing(TASK_WORKLOADS, ("per_second", "cpu_us", "polls"), PAIR, ["http"]),
+    "tasks-targets": lambda report: markdown(
+        targets.HEADER, targets.rows(targets.TASKS, report), 2
+    ),
+}
+RUNS = {SAVED: BLOCKS, EVENTS_SAVED: EVENT_BLOCKS, TASKS_SAVED: TASK_BLOCKS}
+_APART = dict.fromkeys(EVENT_WORKLOADS, EVENTS_SAVED) | dict.fromkeys(TASK_WORKLOADS, TASKS_SAVED)
 
 
 def fill(text: str, report: Report, saved: str = SAVED) -> str:
@@ -143,8 +153,8 @@ def fill(text: str, report: Report, saved: str = SAVED) -> str:
 
 def publish(report: Report, root: Path) -> None:
     page = root / "docs/benchmarks.md"
-    for saved, events in ((SAVED, False), (EVENTS_SAVED, True)):
-        if results := [r for r in report.results if (r.workload in EVENT_WORKLOADS) == events]:
+    for saved in RUNS:
+        if results := [r for r in report.results if _APART.get(r.workload, SAVED) == saved]:
             part = replace(report, results=results)
             page.write_text(fill(page.read_text("utf-8"), part, saved), "utf-8")
             (root / saved).write_text(part.dumps())

@@ -53,7 +53,7 @@ def _under(title: str, figure: str, workload: str, transport: str, bound: float)
     return Target(f"{title}, {TRANSPORTS[transport]}", figure, key, None, bound, at_most=True)
 
 
-def _events(title: str, figure: str, workload: str, bound: float = 1) -> Target:
+def _beside_fastmcp(title: str, figure: str, workload: str, bound: float = 1) -> Target:
     ours, theirs = (workload, "http", "mcpwire"), (workload, "http", "fastmcp")
     if figure == "per_second":
         return Target(f"{title}: mcpwire / FastMCP", figure, ours, theirs, bound)
@@ -118,7 +118,7 @@ SCALE = [
 ]
 
 EVENTS = [
-    _events("CPU a delivery to 1,000 streams", "cpu_us", "events-stream-1000", 10),
+    _beside_fastmcp("CPU a delivery to 1,000 streams", "cpu_us", "events-stream-1000", 10),
     _under("KiB for each of 1,000 streams", "subscriber_kib", "events-stream-1000", "http", 30),
     _grows(
         "CPU an event, among 5,000 filters / 1",
@@ -128,12 +128,27 @@ EVENTS = [
         "http",
         1.5,
     ),
-    _events("CPU an event, among 1,000 filters", "cpu_us", "events-filter-1000"),
-    _events("Webhooks a second, 1 subscription", "per_second", "events-webhook-1"),
-    _events("Webhooks a second, 50 subscriptions", "per_second", "events-webhook-50"),
-    _events("Emits a second into Redis, 1 at once", "per_second", "events-redis-1"),
-    _events("Emits a second into Redis, 32 at once", "per_second", "events-redis-32"),
+    _beside_fastmcp("CPU an event, among 1,000 filters", "cpu_us", "events-filter-1000"),
+    _beside_fastmcp("Webhooks a second, 1 subscription", "per_second", "events-webhook-1"),
+    _beside_fastmcp("Webhooks a second, 50 subscriptions", "per_second", "events-webhook-50"),
+    _beside_fastmcp("Emits a second into Redis, 1 at once", "per_second", "events-redis-1"),
+    _beside_fastmcp("Emits a second into Redis, 32 at once", "per_second", "events-redis-32"),
 ]
+
+TASKS = [
+    *(_beside_fastmcp(f"CPU a task, {n} at once", "cpu_us", f"tasks-{n}", 5) for n in (1, 32)),
+    *(
+        Target(
+            f"The same, {n} at once, with mcpwire's on a separate worker",
+            "cpu_us",
+            (f"tasks-{n}", "http", "fastmcp"),
+            (f"tasks-worker-{n}", "http", "mcpwire"),
+            5,
+        )
+        for n in (1, 32)
+    ),
+]
+ALL = SPEED + SCALE + EVENTS + TASKS
 
 HEADER = ["Target", "Goal", "Measured", "Verdict"]
 

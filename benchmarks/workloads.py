@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from benchmarks import calls, clients, events, push, servers
+from benchmarks import calls, clients, events, push, servers, tasks
 from benchmarks.calls import Measure, echo, repeat
 from benchmarks.launch import VARIANTS, Setup, speaks
 
 NETWORK = ("websocket", "http", "http-session", "sse")
 EVERYWHERE = ("stdio", *NETWORK)
 OURS = ("mcpwire",)
-PAIR = ("mcpwire", "fastmcp")  # the two that the event workloads compare
+PAIR = ("mcpwire", "fastmcp")  # the two that the workloads of events and tasks compare
 FRAMEWORKS = ("mcpwire", "sdk", "fastmcp", "typescript")
 WITH_FLOOR = (*FRAMEWORKS, "floor")
 # No peer's high-level server answers `resources/subscribe`, so they push on stateless HTTP only.
@@ -61,6 +61,12 @@ def _push(count: int, transports: tuple[str, ...], *, redis: bool = False) -> Wo
 
 def _events(name: str, measure: Measure, setup: Setup, servers: tuple[str, ...] = PAIR) -> Workload:
     return Workload(f"events-{name}", measure, servers, ("http",), setup, fresh=True)
+
+
+def _tasks(name: str, in_flight: int, *, worker: bool = False) -> Workload:
+    setup = Setup(tasks=True, redis=True, worker=worker)
+    measure, servers = tasks.short_tasks(in_flight), OURS if worker else PAIR
+    return Workload(f"tasks-{name}", measure, servers, ("http",), setup, fresh=True, repeats=5)
 
 
 _STREAMS = Setup(events=True, stream=True)
@@ -137,6 +143,10 @@ WORKLOADS = [
     # One round trip at a time depends on how the two processes share the cores, so it is noisy.
     replace(_events("redis-1", events.into_redis(1, 3200), _LOGGED), repeats=15),
     _events("redis-32", events.into_redis(32, 9600), _LOGGED),
+    _tasks("1", 1),
+    _tasks("32", 32),
+    _tasks("worker-1", 1, worker=True),
+    _tasks("worker-32", 32, worker=True),
 ]
 
 CELLS = [
@@ -147,9 +157,10 @@ CELLS = [
     if speaks(server, transport)
 ]
 
-# The event workloads are run and published apart from the rest.
-FULL = [cell for cell in CELLS if not cell.workload.setup.events]
+# The workloads of each extension are run and published apart from the rest.
+FULL = [cell for cell in CELLS if not cell.workload.setup.extension]
 EVENT_WORKLOADS = [workload.name for workload in WORKLOADS if workload.setup.events]
+TASK_WORKLOADS = [workload.name for workload in WORKLOADS if workload.setup.tasks]
 
 QUICK_REPEATS = 3
 QUICK = [

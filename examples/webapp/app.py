@@ -4,7 +4,8 @@ pip install fastapi "sqlalchemy[asyncio]" aiosqlite
 python examples/webapp/app.py    # open http://127.0.0.1:8000 and sign in with demo-acme-admin
 
 Agents connect to /mcp with the key as a bearer token. The data lasts until the app stops, unless
-DATABASE_URL names a database, such as sqlite+aiosqlite:///board.db.
+DATABASE_URL names a database, such as sqlite+aiosqlite:///board.db. With that and MCPWIRE_REDIS,
+an export that is running when the app stops is finished when it is back.
 """
 
 import os
@@ -18,6 +19,7 @@ from fastapi.responses import FileResponse
 from sqlalchemy import select
 
 import auth
+import exports
 import incidents
 import services
 from db import UserRow, connected, sessions
@@ -46,6 +48,7 @@ async def lifespan(server: Server) -> AsyncIterator[None]:
 server = Server("status-board", version="1.0", lifespan=lifespan)
 server.include(services.router)
 server.include(incidents.router)
+server.include(exports.router)
 
 
 @server.resource("status://me")

@@ -104,7 +104,7 @@ class Caller:
     def template(self, method: str, params: Message) -> Template:
         headers = b""
         if self.stateless:
-            params = {**params, "_meta": {**params.get("_meta", {}), **ENVELOPE}}
+            params = {**params, "_meta": ENVELOPE | params.get("_meta", {})}
             fields = for_request(method, params, self.mirrors)
             headers = "".join(f"{name}: {text}\r\n" for name, text in fields.items()).encode()
         body = encode({"jsonrpc": "2.0", "id": ID, "method": method, "params": params})
