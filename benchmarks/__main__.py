@@ -82,7 +82,11 @@ def main(
         if any(fnmatch(cell.workload.name, pattern) for pattern in workload or ["*"])
         and cell.transport in (transport or launch.TRANSPORTS)
         and cell.server in (server or launch.SERVERS)
-        and (not goals or any(cell.key in goal.keys for goal in goals))
+        and (
+            not goals
+            or any(cell.key in goal.keys for goal in goals)
+            or (tasks and cell.workload.setup.tasks)
+        )
     ]
     for lack in {launch.missing(cell.server, cell.workload.setup) for cell in cells} - {""}:
         console.print(f"Leaving out what needs {lack}.")

@@ -135,19 +135,7 @@ EVENTS = [
     _beside_fastmcp("Emits a second into Redis, 32 at once", "per_second", "events-redis-32"),
 ]
 
-TASKS = [
-    *(_beside_fastmcp(f"CPU a task, {n} at once", "cpu_us", f"tasks-{n}", 5) for n in (1, 32)),
-    *(
-        Target(
-            f"The same, {n} at once, with mcpwire's on a separate worker",
-            "cpu_us",
-            (f"tasks-{n}", "http", "fastmcp"),
-            (f"tasks-worker-{n}", "http", "mcpwire"),
-            5,
-        )
-        for n in (1, 32)
-    ),
-]
+TASKS = [_beside_fastmcp(f"CPU a task, {n} at once", "cpu_us", f"tasks-{n}", 5) for n in (1, 32)]
 ALL = SPEED + SCALE + EVENTS + TASKS
 
 HEADER = ["Target", "Goal", "Measured", "Verdict"]

@@ -1,11 +1,8 @@
 """Tasks in Redis: a hash for each, lanes as sorted sets, and one sorted set of deadlines."""
 
-import asyncio
 import contextlib
-import contextvars
 import threading
-import time
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -15,24 +12,20 @@ from redis.retry import Retry
 
 from mcpwire._backends.bus import Op
 from mcpwire._backends.redis import TIMEOUT, Database, bus_message
+from mcpwire._backends.redis_scripts import Scripts
 from mcpwire._backends.tasks import Task, TaskStore
-from mcpwire._log import logger
 from mcpwire._protocol import framing
-from mcpwire._protocol.codes import unavailable
 from mcpwire._session.settings import Limits
-from mcpwire.errors import MCPError
 
-# One round trip carries about this much, and is given a second for each such amount.
-_BATCH_BYTES = 1024 * 1024
-_BATCH_LENGTH = 256
 # A call or a response of up to this size comes with the first read of its task.
 _SMALL_BYTES = 16 * 1024
+_JUST_ENDED = 256
 # Not a process's own name, so that one which lost the reply to its change still hears of it.
 _SENDER = "tasks"
 
 # KEYS[1] starts every key, and has their hash tag. A lane is "SHARE TOOL", and an entry "ID LANE".
 _PRELUDE = """
-local base = KEYS[1]
+local base, given, payload = KEYS[1], cjson.decode(ARGV[1]), ARGV[2]
 local lanes, queued, deadlines = base .. 'lanes', base .. 'queued', base .. 'deadlines'
 local clock = redis.call('time')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
@@ -60,32 +53,35 @@ local function file(entry, place, ms, created)
 end
 """
 _ADD = f"""{_PRELUDE}
-local entry, state, call, run, lease, may_start, most_unfinished, most_queued = unpack(ARGV)
+local entry, state, run, lease, may_start, most_unfinished, most_queued = unpack(given)
 local id, lane, share = entry:match('(%S+) ((%S+) .+)')
 local key = base .. 'task:' .. id
 if redis.call('exists', key) == 1 then
     return redis.call('sismember', queued, id) == 1 and 'held' or 'running'
 end
-local starts = may_start == '1' and not redis.call('zscore', lanes, lane)
-if redis.call('scard', base .. 'caller:' .. share) >= tonumber(most_unfinished) then
-    return 'share'
-end
-if not starts and redis.call('scard', queued) >= tonumber(most_queued) then return 'queue' end
-redis.call('hset', key, 'state', state, 'call', call, 'revision', 1, 'run', run)
+local starts = may_start and not redis.call('zscore', lanes, lane)
+if redis.call('scard', base .. 'caller:' .. share) >= most_unfinished then return 'share' end
+if not starts and redis.call('scard', queued) >= most_queued then return 'queue' end
+redis.call('hset', key, 'state', state, 'call', payload, 'revision', 1, 'run', run)
 local place = starts and 'running' or 'held'
 file(entry, place, lease)
 return place
 """
 # A full Redis refuses a script only at its first write, so deleting first lets a task end there.
 _SWAP = f"""{_PRELUDE}
-local entry, state, revision, run, place, ms, created, response, channel, message = unpack(ARGV)
+local entry, state, revision, run, place, ms, created, channel, message, is_routine = unpack(given)
 local key = base .. 'task:' .. entry:match('%S+')
 if tonumber(redis.call('hget', key, 'revision')) ~= revision - 1 then return 0 end
 if place == 'ended' then redis.call('hdel', key, 'call') end
-redis.call('hset', key, 'state', state, 'revision', revision, 'run', run, 'response', response)
+redis.call('hset', key, 'state', state, 'revision', revision, 'run', run, 'response', payload)
 file(entry, place, ms, created)
-redis.call('publish', channel, message)
+if not is_routine or redis.call('hexists', key, 'followed') == 1 then
+    redis.call('publish', channel, message)
+end
 return 1
+"""
+_FOLLOW = """
+if redis.call('hexists', KEYS[1], 'call') == 1 then redis.call('hset', KEYS[1], 'followed', 1) end
 """
 # The size of a field, the state, and the field itself unless it is too large.
 _READ = """
@@ -94,10 +90,9 @@ local function read(key, field, most)
     return {size, redis.call('hget', key, 'state'), size <= most and redis.call('hget', key, field)}
 end
 """
-_LOAD = f"{_READ} return read(KEYS[1], ARGV[1], tonumber(ARGV[2]))"
+_LOAD = f"{_READ} return read(KEYS[1], unpack(cjson.decode(ARGV[1])))"
 _TAKE = f"""{_PRELUDE}{_READ}
-local tools, running = cjson.decode(ARGV[1]), cjson.decode(ARGV[2])
-local count, most, hold = tonumber(ARGV[3]), tonumber(ARGV[4]), ARGV[5]
+local tools, running, count, most, hold = unpack(given)
 local found, passed = {{}}, 0
 while #found < count do
     local lane = redis.call('zrange', lanes, passed, passed)[1]
@@ -128,7 +123,7 @@ local found = {{}}
 for _, entry in ipairs(redis.call('zrangebyscore', deadlines, 0, now, 'LIMIT', 0, 256)) do
     local state = redis.call('hget', base .. 'task:' .. entry:match('%S+'), 'state')
     if state then
-        redis.call('zadd', deadlines, now + ARGV[1], entry)
+        redis.call('zadd', deadlines, now + given[1], entry)
         table.insert(found, state)
     else
         file(entry, 'ended', 0)
@@ -138,10 +133,11 @@ return found
 """
 # Removing comes first for the same reason as in a swap.
 _RENEW = f"""{_PRELUDE}
-for i = 2, #ARGV, 2 do
-    if redis.call('hget', base .. 'task:' .. ARGV[i]:match('%S+'), 'run') == ARGV[i + 1] then
-        redis.call('zrem', deadlines, ARGV[i])
-        redis.call('zadd', deadlines, now + ARGV[1], ARGV[i])
+local lease, entries = unpack(given)
+for run, entry in pairs(entries) do
+    if redis.call('hget', base .. 'task:' .. entry:match('%S+'), 'run') == run then
+        redis.call('zrem', deadlines, entry)
+        redis.call('zadd', deadlines, now + lease, entry)
     end
 end
 """
@@ -161,22 +157,25 @@ class RedisTasks(TaskStore):
         self._url = url
         self._base = database.names.tagged("tasks")
         self._channel = database.names.everyone
-        self._run = _Scripts(database).run
+        self._run = Scripts(database, "tasks").run
         self._hold_ms = _ms(limits.task_lease / 4)
+        # An ended task never changes, and its client is about to ask for it.
+        self._just_ended: OrderedDict[str, Task] = OrderedDict()
         self._renewer: threading.Thread | None = None
         self._closed = threading.Event()
 
     async def add(self, task: Task, call: bytes, may_start: bool) -> bool:
         limits, state = self._limits, task.model_dump_json()
-        arguments = (_entry(task), state, call, task.run, _ms(limits.task_lease), int(may_start))
+        arguments = (_entry(task), state, task.run, _ms(limits.task_lease), may_start)
         bounds = (limits.max_tasks_per_caller, limits.max_queued_tasks)
-        size = len(call) + len(state)
-        place: bytes = await self._run(_ADD, self._base, *arguments, *bounds, size=size)
+        place: bytes = await self._run(_ADD, self._base, *arguments, *bounds, payload=call)
         if place in (b"share", b"queue"):
             raise self._share_is_full() if place == b"share" else self._queue_is_full()
         return place == b"running"
 
     async def load(self, task_id: str, *, whole: bool = False) -> Task | None:
+        if (task := self._just_ended.get(task_id)) and not self._has_expired(task):
+            return task
         size, state, response = await self._read(task_id, "response", _SMALL_BYTES if whole else 0)
         if whole and size > _SMALL_BYTES:
             _, state, response = await self._read(task_id, "response", size)
@@ -186,21 +185,30 @@ class RedisTasks(TaskStore):
         return task.model_copy(update={"response": response}) if response else task
 
     async def _read(self, task_id: str, field: str, most: int) -> Any:
-        return await self._run(_LOAD, f"{self._base}task:{task_id}", field, most, size=most)
+        return await self._run(_LOAD, f"{self._base}task:{task_id}", field, most, reads=most)
 
-    async def swap(self, task: Task) -> bool:
+    async def follow(self, task_id: str) -> None:
+        await self._run(_FOLLOW, f"{self._base}task:{task_id}")
+
+    async def swap(self, task: Task, *, by_its_run: bool = False) -> bool:
         news = {"id": task.id, "revision": task.revision, "queued": task.place == "queued"}
-        message, state = bus_message(Op.TASK, _SENDER, news), task.model_dump_json()
+        message, state = bus_message(Op.TASK, _SENDER, news).decode(), task.model_dump_json()
         record = (_entry(task), state, task.revision, task.run or "")
         filing = (task.place, _ms(self._seconds_left(task)), task.created)
-        arguments = (*record, *filing, task.response, self._channel, message)
-        size = len(task.response) + len(state)
-        return bool(await self._run(_SWAP, self._base, *arguments, size=size))
+        is_routine = by_its_run and task.place != "queued"
+        arguments = (*record, *filing, self._channel, message, is_routine)
+        if not await self._run(_SWAP, self._base, *arguments, payload=task.response):
+            return False
+        if task.place == "ended" and len(task.response) <= _SMALL_BYTES:
+            self._just_ended[task.id] = task
+            if len(self._just_ended) > _JUST_ENDED:
+                self._just_ended.popitem(last=False)
+        return True
 
     async def take(
         self, tools: Collection[str], count: int, running: Mapping[str, int]
     ) -> list[tuple[Task, bytes]]:
-        able = framing.encode(dict.fromkeys(tools, 1)), framing.encode(dict(running))
+        able = dict.fromkeys(tools, True), dict(running)
         bounds = (count, self._limits.max_running_tasks_per_caller, self._hold_ms)
         found = await self._run(_TAKE, self._base, *able, *bounds)
         taken = [(Task.model_validate_json(state), size, call) for size, state, call in found]
@@ -227,70 +235,10 @@ class RedisTasks(TaskStore):
         timeouts = {"socket_timeout": TIMEOUT, "socket_connect_timeout": TIMEOUT}
         with redis.Redis.from_url(self._url, retry=retry, **timeouts) as client:
             while not self._closed.wait(lease / 10):
-                leased = self._leased.copy()
-                if runs := [each for run, task in leased.items() for each in (_entry(task), run)]:
+                if entries := {run: _entry(task) for run, task in self._leased.copy().items()}:
                     # The bus has logged that Redis is down.
                     with contextlib.suppress(redis.RedisError, OSError):
-                        client.eval(_RENEW, 1, self._base, _ms(lease), *runs)
+                        client.eval(_RENEW, 1, self._base, framing.encode([_ms(lease), entries]))
 
     def close(self) -> None:
         self._closed.set()
-
-
-_Waiting = tuple[tuple[Any, ...], int, "asyncio.Future[Any]"]
-
-
-class _Scripts:
-    """Scripts that come while one round trip is under way share the next, in order."""
-
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self._waiting: deque[_Waiting] = deque()
-        self._sender: asyncio.Task[None] | None = None
-        self._refusal = ""
-
-    async def run(self, script: str, key: str, *arguments: Any, size: int = 0) -> Any:
-        """`size` is about how many bytes it moves."""
-        loop = asyncio.get_running_loop()
-        reply: asyncio.Future[Any] = loop.create_future()
-        self._waiting.append((("EVAL", script, 1, key, *arguments), size, reply))
-        if self._sender is None or self._sender.done():
-            self._sender = loop.create_task(self._send_all(), context=contextvars.Context())
-        return await reply
-
-    async def _send_all(self) -> None:
-        waiting = self._waiting
-        while waiting:
-            batch, size = list[_Waiting](), 0
-            while waiting and size < _BATCH_BYTES and len(batch) < _BATCH_LENGTH:
-                batch.append(waiting.popleft())
-                size += batch[-1][1]
-            seconds, began = TIMEOUT + size // _BATCH_BYTES, time.monotonic()
-            try:
-                await self._send(batch, seconds)
-            except MCPError as error:
-                waiting.extendleft(each for each in reversed(batch) if not each[2].done())
-                # If it was this loop that stood still, Redis is not to blame. Each script can be
-                # sent twice.
-                while waiting and time.monotonic() < began + seconds + 0.25:
-                    if not (reply := waiting.popleft()[2]).done():
-                        reply.set_exception(unavailable(error.message))
-
-    async def _send(self, batch: list[_Waiting], seconds: float) -> None:
-        async with (
-            self._database.reach("tasks", seconds),
-            self._database.dedicated.client() as held,
-        ):
-            connection = held.connection
-            await connection.send_packed_command(connection.pack_commands(e[0] for e in batch))
-            for *_, reply in batch:
-                try:
-                    result = await connection.read_response()
-                except redis.ResponseError as error:
-                    if self._refusal != type(error).__name__:
-                        logger.error("Redis refused to store a task: %s", error)
-                    self._refusal = type(error).__name__
-                    result = unavailable("Redis, which holds the tasks, refused the change")
-                if reply.done():
-                    continue
-                (reply.set_exception if isinstance(result, MCPError) else reply.set_result)(result)

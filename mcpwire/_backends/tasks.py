@@ -28,7 +28,7 @@ class Task(BaseModel, frozen=True, extra="allow"):
     tool: str
     # Who may see it, and with which scopes.
     owner: str
-    scopes: list[str] = []
+    scopes: list[str]
     # Whose limits it counts towards.
     share: str
     retries: int = 0
@@ -41,11 +41,11 @@ class Task(BaseModel, frozen=True, extra="allow"):
     run: str | None = None
     runs: int = 0
     message: str | None = None
-    progress: Object = {}
+    progress: Object = Field(default_factory=dict)
     # By key: the open questions, the fingerprint of each that was ever put, and the answers.
-    questions: Object = {}
-    asked: dict[str, str] = {}
-    answers: Object = {}
+    questions: Object = Field(default_factory=dict)
+    asked: dict[str, str] = Field(default_factory=dict)
+    answers: Object = Field(default_factory=dict)
     # The call's JSON-RPC response, which is stored beside the rest.
     response: bytes = Field(default=b"", exclude=True)
 
@@ -73,8 +73,11 @@ class TaskStore(ABC):
         """Only a `whole` one is sure to have its response."""
 
     @abstractmethod
-    async def swap(self, task: Task) -> bool:
+    async def swap(self, task: Task, *, by_its_run: bool = False) -> bool:
         """Stores it in place of the revision before. False if that is no longer the last."""
+
+    async def follow(self, task_id: str) -> None:  # noqa: B027
+        """Until this is called, a change by its own run need not be announced."""
 
     @abstractmethod
     async def take(
@@ -97,6 +100,9 @@ class TaskStore(ABC):
             yield
         finally:
             del self._leased[run]
+
+    def _has_expired(self, task: Task) -> bool:
+        return task.place == "ended" and time.time() > task.updated + self._limits.task_ttl
 
     def _seconds_left(self, task: Task) -> float:
         if task.place == "running":
@@ -157,10 +163,7 @@ class MemoryTasks(TaskStore):
         task = self._tasks.get(task_id)
         return None if task is None or self._has_expired(task) else task
 
-    def _has_expired(self, task: Task) -> bool:
-        return task.place == "ended" and time.time() > task.updated + self._limits.task_ttl
-
-    async def swap(self, task: Task) -> bool:
+    async def swap(self, task: Task, *, by_its_run: bool = False) -> bool:
         with self._lock:
             old = self._tasks.get(task.id)
             if is_next := old is not None and old.revision == task.revision - 1:

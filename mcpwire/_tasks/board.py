@@ -33,24 +33,24 @@ class Board:
             bus.listeners[Op.TASK] = lambda m: self.heard(m["id"], m["revision"], m["queued"])
             bus.on_resync.append(self._resync)
 
-    async def change(self, task: Task, change: Change) -> Task | None:
+    async def change(self, task: Task, change: Change, by_its_run: bool = False) -> Task | None:
         """Starts from `task`, which may be stale. Returns what is stored then, if anything is."""
         current: Task | None = task
         while current is not None and (new := change(current)) is not None:
-            if await self.swap(new):
+            if await self.swap(new, by_its_run):
                 return new
             current = await self.store.load(task.id)
         return current
 
-    async def insist(self, task: Task, change: Change) -> Task | None:
+    async def insist(self, task: Task, change: Change, by_its_run: bool = False) -> Task | None:
         """`change`, tried for as long as Redis is down."""
         while True:
             with contextlib.suppress(Refusal):
-                return await self.change(task, change)
+                return await self.change(task, change, by_its_run)
             await asyncio.sleep(RETRY_SECONDS)
 
-    async def swap(self, task: Task) -> bool:
-        if not await self.store.swap(task):
+    async def swap(self, task: Task, by_its_run: bool = False) -> bool:
+        if not await self.store.swap(task, by_its_run=by_its_run):
             return False
         if self.runtime.database is None:
             news = (task.id, task.revision, task.place == "queued")

@@ -61,6 +61,8 @@ class Following:
                 await asyncio.sleep(RETRY_SECONDS)
 
     async def _send(self, task_id: str) -> None:
+        if self._sent.get(task_id) == 0:
+            await self._board.store.follow(task_id)
         task = await self._board.store.load(task_id, whole=True)
         self._running.discard(task_id)
         if task is None or task_id not in self._sent:

@@ -57,8 +57,9 @@ class Run(Session):
         board, task = self._board, self.task
         with board.watching(task.id, self._heard), board.store.leasing(task, self._name):
             if task.run is None:
+                start = partial(states.started, self._name)
                 async with self._writing:
-                    self._adopt(await board.insist(task, partial(states.started, self._name)))
+                    self._adopt(await board.insist(task, start, by_its_run=True))
             if self._lost:
                 return
             if self.runtime.closing:
@@ -99,7 +100,7 @@ class Run(Session):
 
         async with self._writing:
             if not self._lost:
-                self._adopt(await self._board.insist(self.task, if_ours))
+                self._adopt(await self._board.insist(self.task, if_ours, by_its_run=True))
 
     def _adopt(self, task: Task | None) -> None:
         if task is None or task.run != self._name:

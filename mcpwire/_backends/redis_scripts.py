@@ -1,0 +1,102 @@
+"""Runs scripts on one connection. Those that come during a round trip share the next, in order."""
+
+import asyncio
+import contextvars
+import time
+from collections import deque
+from typing import Any, NamedTuple
+
+from redis import ResponseError
+
+from mcpwire._backends.redis import TIMEOUT, Database
+from mcpwire._log import logger
+from mcpwire._protocol import framing
+from mcpwire._protocol.codes import unavailable
+from mcpwire.errors import MCPError
+
+# One round trip carries about this much, and is given a second more for each such amount.
+_BATCH_BYTES = 1024 * 1024
+_BATCH_LENGTH = 256
+# A deadline that is noticed this late was missed by the event loop, not by Redis.
+_LATE_SECONDS = 0.25
+
+
+class _Script(NamedTuple):
+    command: tuple[Any, ...]
+    size: int
+    reply: "asyncio.Future[Any]"
+
+
+class Scripts:
+    """A script may be sent twice, so the second time must do no harm."""
+
+    def __init__(self, database: Database, holds: str) -> None:
+        self._database = database
+        self._holds = holds
+        self._waiting: deque[_Script] = deque()
+        self._sender: asyncio.Task[None] | None = None
+        # Kept, since taking one from the pool costs more than a round trip. The pool closes it.
+        self._connection: Any = None
+        self._last_refusal = ""
+
+    async def run(
+        self, script: str, key: str, *values: Any, payload: bytes = b"", reads: int = 0
+    ) -> Any:
+        """The script gets the values as one JSON array, which costs less to send, and `payload`.
+
+        `reads` is about how many bytes it returns.
+        """
+        given = framing.encode(values)
+        command, size = (
+            (b"EVAL", script, b"1", key, given, payload),
+            len(given) + len(payload) + reads,
+        )
+        loop = asyncio.get_running_loop()
+        reply: asyncio.Future[Any] = loop.create_future()
+        self._waiting.append(_Script(command, size, reply))
+        if self._sender is None or self._sender.done():
+            self._sender = loop.create_task(self._send_all(), context=contextvars.Context())
+        return await reply
+
+    async def _send_all(self) -> None:
+        waiting = self._waiting
+        while waiting:
+            batch, size = list[_Script](), 0
+            while waiting and size < _BATCH_BYTES and len(batch) < _BATCH_LENGTH:
+                batch.append(waiting.popleft())
+                size += batch[-1].size
+            seconds, began = TIMEOUT + size // _BATCH_BYTES, time.monotonic()
+            was_open = self._connection is not None and self._connection.is_connected
+            try:
+                async with self._database.reach(self._holds, seconds):
+                    await self._send(batch)
+            except MCPError as error:
+                waiting.extendleft(each for each in reversed(batch) if not each.reply.done())
+                late = time.monotonic() - began - seconds
+                # Redis may have closed the connection while it was idle.
+                if not (late > _LATE_SECONDS or (was_open and late < -_LATE_SECONDS)):
+                    self._fail_all(error)
+
+    def _fail_all(self, error: MCPError) -> None:
+        while self._waiting:
+            if not (reply := self._waiting.popleft().reply).done():
+                reply.set_exception(unavailable(error.message))
+
+    async def _send(self, batch: list[_Script]) -> None:
+        if self._connection is None:
+            self._connection = self._database.dedicated.connection_pool.get_available_connection()
+        connection = self._connection
+        await connection.send_packed_command(connection.pack_commands(e.command for e in batch))
+        for _, _, reply in batch:
+            try:
+                result = await connection.read_response()
+            except ResponseError as error:
+                result = self._refusal(error)
+            if not reply.done():
+                (reply.set_exception if isinstance(result, MCPError) else reply.set_result)(result)
+
+    def _refusal(self, error: ResponseError) -> MCPError:
+        if self._last_refusal != (kind := type(error).__name__):
+            self._last_refusal = kind
+            logger.error("Redis refused a change to the %s: %s", self._holds, error)
+        return unavailable(f"Redis, which holds the {self._holds}, refused the change")
