@@ -6,13 +6,12 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from rich.console import Console
 
-from benchmarks import calls, events, page, push, runner, soak, targets
+from benchmarks import calls, events, page, push, runner, soak, targets, tasks
 from benchmarks.launch import ROOT, TRANSPORTS, Setup, command, launch, missing
 from benchmarks.workloads import CELLS, PAIR, WORKLOADS
 from mcpwire._bench import process
@@ -146,13 +145,11 @@ def test_an_update_that_is_not_delivered_fails_the_measurement(
         process.run(measure())
 
 
-def measure_events(server: str, like: str, measure: calls.Measure) -> dict[str, float]:
+def measure_like(server: str, like: str, measure: calls.Measure) -> dict[str, float]:
     """On a server that is set up as for the workload `like`."""
-    [setup] = [each.setup for each in WORKLOADS if each.name == f"events-{like}"]
+    [setup] = [each.setup for each in WORKLOADS if each.name == like]
     if lack := missing(server, setup):
         pytest.skip(f"needs {lack}")
-    if server == "fastmcp" and setup.redis and not find_spec("docket"):
-        pytest.skip("needs the bench dependencies")
 
     async def run() -> dict[str, float]:
         async with launch(server, "http", setup) as running:
@@ -175,7 +172,7 @@ def test_the_event_workloads_run_on(
     server: str, like: str, measure: calls.Measure, least: int, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     monkeypatch.setattr(events, "HEARTBEAT_MS", 1000)
-    assert measure_events(server, like, measure)["operations"] >= least
+    assert measure_like(server, f"events-{like}", measure)["operations"] >= least
 
 
 @pytest.mark.parametrize(
@@ -192,17 +189,25 @@ def test_an_event_that_does_not_arrive_fails_the_measurement(
     monkeypatch.setattr(events, "REPLY_SECONDS", MOMENT)
     monkeypatch.setattr(events, "burst", lambda caller, some, *_: burst(caller, some[:-1]))
     with pytest.raises(BenchError, match=reason):
-        measure_events("mcpwire", like, measure)
+        measure_like("mcpwire", f"events-{like}", measure)
 
 
 def test_an_event_with_other_data_fails_the_measurement(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(events, "TEXT", "something else")
     with pytest.raises(BenchError, match="An unexpected notice"):
-        measure_events("mcpwire", "stream-1000", push.fan_out(1, events.Ticks))
+        measure_like("mcpwire", "events-stream-1000", push.fan_out(1, events.Ticks))
+
+
+@pytest.mark.parametrize(
+    ("server", "like"), [*((each, "tasks-1") for each in PAIR), ("mcpwire", "tasks-worker-1")]
+)
+def test_the_task_workloads_run_on(server: str, like: str) -> None:
+    sample = measure_like(server, like, tasks.short_tasks(2))
+    assert sample["operations"] >= 2 and sample["polls"] >= 1
 
 
 def test_every_target_compares_things_that_are_measured() -> None:
-    goals = targets.SPEED + targets.SCALE + targets.EVENTS
+    goals = targets.ALL
     wanted = {key for target in goals for key in target.keys}
     assert wanted <= {cell.key for cell in CELLS}
 
@@ -230,7 +235,7 @@ def test_a_result_with_an_error_shows_no_figures() -> None:
 
 def test_the_docs_show_the_saved_results() -> None:
     text = (ROOT / "docs/benchmarks.md").read_text("utf-8")
-    assert {mark[2] for mark in page.BLOCK.finditer(text)} == {*page.BLOCKS, *page.EVENT_BLOCKS}
+    assert {mark[2] for mark in page.BLOCK.finditer(text)} == set().union(*page.RUNS.values())
     for saved, blocks in page.RUNS.items():
         if (ROOT / saved).exists():
             assert page.fill(text, Report.loads((ROOT / saved).read_text()), saved) == text
@@ -239,7 +244,8 @@ def test_the_docs_show_the_saved_results() -> None:
 
 
 @pytest.mark.parametrize(
-    ("workload", "saved"), [("echo-32", page.SAVED), ("events-redis-1", page.EVENTS_SAVED)]
+    ("workload", "saved"),
+    [("echo-32", page.SAVED), ("events-redis-1", page.EVENTS_SAVED), ("tasks-1", page.TASKS_SAVED)],
 )
 def test_publishing_one_run_leaves_the_other(tmp_path: Path, workload: str, saved: str) -> None:
     (tmp_path / "benchmarks").mkdir()

@@ -101,6 +101,8 @@ class Request:
 
     def raise_for_client(self, error: BaseException) -> None:
         """If the client is meant to read this error, raises it in the form that it is sent."""
+        if not isinstance(error, Exception):
+            return
         cause, not_found = sole_cause(error), self.revision.resource_not_found
         if (http := http_failure(cause)) is not None:
             if http.status != 404 or "uri" not in self.params:
