@@ -1,17 +1,17 @@
 """Runs scripts on one connection. Those that come during a round trip share the next, in order."""
 
 import asyncio
-import contextvars
 import time
 from collections import deque
-from typing import Any, NamedTuple
+from collections.abc import Callable, Coroutine
+from typing import Any, NamedTuple, TypeAlias
 
 from redis import ResponseError
 
 from mcpwire._backends.redis import TIMEOUT, Database
 from mcpwire._log import logger
 from mcpwire._protocol import framing
-from mcpwire._protocol.codes import unavailable
+from mcpwire._protocol.codes import shutting_down, unavailable
 from mcpwire.errors import MCPError
 
 # One round trip carries about this much, and is given a second more for each such amount.
@@ -19,6 +19,9 @@ _BATCH_BYTES = 1024 * 1024
 _BATCH_LENGTH = 256
 # A deadline that is noticed this late was missed by the event loop, not by Redis.
 _LATE_SECONDS = 0.25
+
+
+Spawn: TypeAlias = Callable[[Coroutine[Any, Any, None]], "asyncio.Task[None]"]
 
 
 class _Script(NamedTuple):
@@ -30,9 +33,11 @@ class _Script(NamedTuple):
 class Scripts:
     """A script may be sent twice, so the second time must do no harm."""
 
-    def __init__(self, database: Database, holds: str) -> None:
+    def __init__(self, database: Database, holds: str, spawn: Spawn) -> None:
         self._database = database
         self._holds = holds
+        self._spawn = spawn
+        self.closed = False
         self._waiting: deque[_Script] = deque()
         self._sender: asyncio.Task[None] | None = None
         # Kept, since taking one from the pool costs more than a round trip. The pool closes it.
@@ -51,11 +56,12 @@ class Scripts:
             (b"EVAL", script, b"1", key, given, payload),
             len(given) + len(payload) + reads,
         )
-        loop = asyncio.get_running_loop()
-        reply: asyncio.Future[Any] = loop.create_future()
+        if self.closed:
+            raise shutting_down()
+        reply: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._waiting.append(_Script(command, size, reply))
         if self._sender is None or self._sender.done():
-            self._sender = loop.create_task(self._send_all(), context=contextvars.Context())
+            self._sender = self._spawn(self._send_all())
         return await reply
 
     async def _send_all(self) -> None:

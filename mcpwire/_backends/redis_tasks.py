@@ -12,7 +12,7 @@ from redis.retry import Retry
 
 from mcpwire._backends.bus import Op
 from mcpwire._backends.redis import TIMEOUT, Database, bus_message
-from mcpwire._backends.redis_scripts import Scripts
+from mcpwire._backends.redis_scripts import Scripts, Spawn
 from mcpwire._backends.tasks import Task, TaskStore
 from mcpwire._protocol import framing
 from mcpwire._session.settings import Limits
@@ -152,12 +152,13 @@ def _ms(seconds: float) -> int:
 
 
 class RedisTasks(TaskStore):
-    def __init__(self, database: Database, url: str, limits: Limits) -> None:
+    def __init__(self, database: Database, url: str, limits: Limits, spawn: Spawn) -> None:
         super().__init__(limits)
         self._url = url
         self._base = database.names.tagged("tasks")
         self._channel = database.names.everyone
-        self._run = Scripts(database, "tasks").run
+        self._scripts = Scripts(database, "tasks", spawn)
+        self._run = self._scripts.run
         self._hold_ms = _ms(limits.task_lease / 4)
         # An ended task never changes, and its client is about to ask for it.
         self._just_ended: OrderedDict[str, Task] = OrderedDict()
@@ -241,4 +242,5 @@ class RedisTasks(TaskStore):
                         client.eval(_RENEW, 1, self._base, framing.encode([_ms(lease), entries]))
 
     def close(self) -> None:
+        self._scripts.closed = True
         self._closed.set()

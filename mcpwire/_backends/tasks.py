@@ -211,11 +211,12 @@ class MemoryTasks(TaskStore):
     async def take(
         self, tools: Collection[str], count: int, running: Mapping[str, int]
     ) -> list[tuple[Task, bytes]]:
+        """It takes those of a tool that was removed too, as no other process could."""
         found, busy, limits = [], Counter(running), self._limits
         with self._lock:
             for _ in range(count):
                 most = limits.max_running_tasks_per_caller
-                eligible = (key for key in self._lanes if key[1] in tools and busy[key[0]] < most)
+                eligible = (key for key in self._lanes if busy[key[0]] < most)
                 if (key := next(eligible, None)) is None:
                     break
                 lane = self._lanes.pop(key)

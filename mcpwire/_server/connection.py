@@ -50,7 +50,7 @@ def connection_of(
     """An ASGI scope, and a `receive`. Unless `body` gives another, the body is the call's JSON."""
     request.personal = True
     outer = request.source.scope or blank_scope({})
-    state = outer.setdefault("state", {})
+    state = outer.setdefault("state", dict(request.runtime.settings.app_state))
     scope = as_http(outer)
     scope.setdefault("app", request.runtime.settings.mounted_in)
     if body is None and request.source.lasting:

@@ -27,7 +27,8 @@ class Board:
         if runtime.database is not None:
             from mcpwire._backends.redis_tasks import RedisTasks
 
-            self.store = RedisTasks(runtime.database, runtime.settings.redis or "", runtime.limits)
+            url = runtime.settings.redis or ""
+            self.store = RedisTasks(runtime.database, url, runtime.limits, runtime.spawn)
             runtime.on_stop.append(self.store.close)
             bus = runtime.bus
             bus.listeners[Op.TASK] = lambda m: self.heard(m["id"], m["revision"], m["queued"])

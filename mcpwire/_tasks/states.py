@@ -42,7 +42,9 @@ def requeued(task: Task) -> Task | None:
 
 
 def progressed(progress: Object, task: Task) -> Task:
-    numbers = " of ".join(f"{progress[key]:g}" for key in ("progress", "total") if key in progress)
+    numbers = " of ".join(
+        f"{progress[key]:.15g}" for key in ("progress", "total") if key in progress
+    )
     return changed(task, progress=progress, message=progress.get("message") or numbers)
 
 

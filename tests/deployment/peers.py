@@ -54,7 +54,8 @@ def stateless(method, params=None):
     """A request's `json` and `headers`."""
     message = request(method, {**(params or {}), "_meta": META | (params or {}).get("_meta", {})})
     headers = {"MCP-Protocol-Version": LATEST, "Mcp-Method": method}
-    if name := message["params"].get("name") or message["params"].get("uri"):
+    named = (message["params"].get(key) for key in ("name", "uri", "taskId"))
+    if type(name := next(filter(None, named), None)) is str:
         headers["Mcp-Name"] = name
     return {"json": message, "headers": headers}
 

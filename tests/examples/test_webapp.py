@@ -3,6 +3,7 @@
 With SCREENSHOT=docs/img/webapp.png, the first test also renews the picture in the docs.
 """
 
+import asyncio
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from mcpwire import Client
+from tests.deployment.conftest import cluster  # noqa: F401
 from tests.examples.launch import EXAMPLES, by_cli, data, failure
 from tests.support import MCPWIRE, PATIENCE, environment, launched, need
 
@@ -49,6 +51,11 @@ async def browser():
         await playwright.chromium.launch(executable_path=chromium) as browser,
     ):
         yield browser
+
+
+@pytest.fixture
+def lasting(cluster, tmp_path):  # noqa: F811
+    return {"MCPWIRE_REDIS": cluster.url, "DATABASE_URL": f"sqlite+aiosqlite:///{tmp_path}/db"}
 
 
 async def visit(browser, running):
@@ -168,3 +175,21 @@ def test_the_command_line_lists_it():
 async def test_on_stdio_nobody_is_signed_in():
     async with by_cli("webapp/app.py") as client:
         assert await failure(client, "open_incident", title=INCIDENT) == "Unknown key"
+
+
+async def test_an_export_survives_a_restart(lasting):
+    steps = asyncio.Queue()
+    with webapp(**lasting, MCPWIRE_SHUTDOWN_GRACE="0.1") as first:
+        async with agent(first, "acme") as acme, agent(first, "globex") as globex:
+            await data(globex, "open_incident", title="Another tenant's")
+            for title in ("=1+1", "a, b", "c", "d", "e"):
+                await data(acme, "open_incident", title=title)
+            progress = {"progress_callback": lambda *step: steps.put_nowait(step)}
+            export = asyncio.create_task(acme.call_tool("export_incidents", **progress))
+            await steps.get()
+            first.process.terminate()
+            await asyncio.to_thread(first.process.wait)
+            assert not export.done()
+            with webapp(**lasting, port=first.port):
+                rows = (await export).content[0].text.splitlines()
+    assert rows[:3] == ["id,title,resolved", "2,'=1+1,False", '3,"a, b",False'] and len(rows) == 6

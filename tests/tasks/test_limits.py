@@ -1,0 +1,160 @@
+"""Each stated bound on tasks, in memory and on Redis."""
+
+import asyncio
+
+import pytest
+
+from mcpwire import Client, Context, Limits, MCPError, Server
+from tests.deployment.peers import http, stateless
+from tests.support import serving, until
+from tests.tasks.support import DECLARED, outcome, reaches, text
+from tests.tasks.test_callers import caller
+
+pytestmark = pytest.mark.anyio
+
+
+def make(storage, **limits):
+    server = Server("jobs", limits=Limits(**limits), **storage)
+    server.go, server.began = asyncio.Event(), []
+
+    @server.tool(task=True)
+    async def job(name: str = "", wait: bool = True, size: int = 0) -> str:
+        server.began.append(name)
+        if wait:
+            await server.go.wait()
+        return name + "x" * size
+
+    return server
+
+
+async def start(client, *names, **arguments):
+    return [await client.start_tool("job", {"name": name} | arguments) for name in names]
+
+
+async def test_the_queue_is_in_order_for_a_caller_and_in_turns_among_callers(storage):
+    server = make(storage, max_running_tasks=1)
+    async with caller(server, "ada") as ada, caller(server, "bob") as bob:
+        tasks = await start(ada, "a1", "a2", "a3", "a4") + await start(bob, "b1", "b2")
+        assert server.began == ["a1"]
+        server.go.set()
+        await asyncio.gather(*map(outcome, tasks))
+    assert server.began == ["a1", "a2", "b1", "a3", "b2", "a4"]
+
+
+async def test_one_caller_cannot_take_every_place(storage):
+    server = make(storage, max_running_tasks=3, max_running_tasks_per_caller=2)
+    async with caller(server, "ada") as ada, caller(server, "bob") as bob:
+        tasks = await start(ada, "a1", "a2", "a3", "a4")
+        assert text(await bob.call_tool("job", {"name": "b1", "wait": False})) == "b1"
+        assert server.began == ["a1", "a2", "b1"]
+        await tasks[0].cancel()
+        await until(lambda: len(server.began) == 4)
+        assert server.began[-1] == "a3"
+
+
+async def test_a_callers_share_and_the_queue_refuse_until_there_is_room(storage):
+    server = make(storage, max_running_tasks=1, max_tasks_per_caller=2, max_queued_tasks=2)
+    async with caller(server, "ada") as ada, caller(server, "bob") as bob:
+        first, _ = await start(ada, "a1", "a2")
+        with pytest.raises(MCPError, match="too many unfinished tasks") as share:
+            await start(ada, "a3")
+        await start(bob, "b1")
+        with pytest.raises(MCPError, match="waiting to run") as queue:
+            await start(bob, "b2")
+        await first.cancel()
+        await until(lambda: "a2" in server.began)
+        await start(ada, "a4")
+    assert share.value.data == {"limit": "max_tasks_per_caller", "value": 2}
+    assert queue.value.data == {"limit": "max_queued_tasks", "value": 2}
+
+
+async def test_a_burst_does_not_pass_the_limits(storage):
+    server = make(storage, max_running_tasks=5, max_queued_tasks=20)
+    call = {"name": "job"} | DECLARED
+    async with serving(server.asgi()) as address, http(base_url=f"http://{address}") as web:
+        posts = (web.post("/mcp", **stateless("tools/call", call)) for _ in range(60))
+        statuses = [answer.status_code for answer in await asyncio.gather(*posts)]
+        assert (statuses.count(200), statuses.count(429)) == (25, 35)
+        server.go.set()
+        await until(lambda: len(server.began) == 25)
+
+
+async def test_ten_times_the_running_limit_all_run_once(storage):
+    server, names = make(storage, max_tasks_per_caller=2000), [str(n) for n in range(1280)]
+    async with Client(server) as ours:
+        tasks = []
+        for first in range(0, len(names), 128):
+            tasks += await asyncio.gather(*(start(ours, n) for n in names[first : first + 128]))
+        assert len(server.began) == 64
+        server.go.set()
+        await reaches(tasks[-1][0], "completed")
+    assert sorted(server.began) == sorted(names)
+
+
+async def test_a_result_past_the_limit_fails_its_task(storage):
+    async with Client(make(storage)) as ours:
+        [large], [huge] = [await start(ours, "", wait=False, size=n << 20) for n in (15, 16)]
+        assert len(await outcome(large)) == 15 << 20
+        error = await outcome(huge)
+    assert "The task ran, but its result" in error.message
+    assert error.data == {"limit": "max_task_result_bytes", "value": 16 << 20}
+
+
+async def test_a_large_call_passes_through_the_queue(storage):
+    async with Client(server := make(storage, max_running_tasks=1)) as ours:
+        tasks = await start(ours, "first", "y" * (4 << 20))
+        server.go.set()
+        assert len(await outcome(tasks[1])) == 4 << 20
+
+
+async def test_the_lifetime_is_of_a_result_and_of_a_wait_but_not_of_a_run(storage):
+    server = make(storage, task_ttl=1, task_lease=1, max_running_tasks=1)
+    async with Client(server) as ours:
+        running, queued = await start(ours, "running", "queued")
+        assert (await outcome(queued)).data == {"limit": "task_ttl", "value": 1}
+        assert (await running.status()).ttl_ms >= 2000
+        server.go.set()
+        assert await outcome(running) == "running"
+        with pytest.raises(MCPError, match="Task not found"):
+            await reaches(running, "never")
+    assert server.began == ["running"]
+
+
+async def test_nothing_is_left_in_redis_but_results_that_expire(cluster):
+    server = make({"redis": cluster.url}, max_running_tasks=1)
+    async with Client(server) as ours:
+        first, second, third = await start(ours, "1", "2", "3")
+        await second.cancel()
+        server.go.set()
+        await asyncio.gather(outcome(first), outcome(third))
+    keys = cluster.db.keys("*{tasks}*")
+    assert len(keys) == 3
+    assert all(cluster.db.ttl(key) > 0 and not cluster.db.hexists(key, "call") for key in keys)
+
+
+async def test_in_memory_the_caller_who_holds_most_loses_results_first():
+    server = make({}, max_task_memory_bytes=1_000_000)
+    async with caller(server, "ada") as ada, caller(server, "bob") as bob:
+        [small] = await start(bob, "small", wait=False)
+        tasks = await start(ada, *"123456", wait=False, size=200_000)
+        assert (await outcome(tasks[-1])).startswith("6")
+        assert "Task not found" in str(await outcome(tasks[0]))
+        assert await outcome(small) == "small"
+        await start(ada, "x" * 600_000)
+        with pytest.raises(MCPError, match="max_task_memory_bytes"):
+            await start(ada, "x" * 600_000)
+
+
+async def test_a_flood_of_progress_is_stored_a_few_times_and_ends_on_the_last(cluster):
+    server, steps = Server("jobs", redis=cluster.url), []
+
+    @server.tool(task=True)
+    async def count(ctx: Context) -> None:
+        for done in range(1, 10_001):
+            await ctx.report_progress(done, 10_000, "long " * 1000)
+
+    async with Client(server) as ours:
+        await ours.call_tool("count", progress_callback=lambda *step: steps.append(step))
+    [key] = cluster.db.keys("*:task:*")
+    assert int(cluster.db.hget(key, "revision")) < 1000
+    assert steps[-1][:2] == (10_000, 10_000) and len(steps[-1][2]) == 1024
