@@ -13,7 +13,7 @@ from redis.retry import Retry
 from mcpwire._backends.bus import Op
 from mcpwire._backends.redis import TIMEOUT, Database, bus_message
 from mcpwire._backends.redis_scripts import Scripts, Spawn
-from mcpwire._backends.tasks import Task, TaskStore
+from mcpwire._backends.tasks import RECORD_BYTES, Task, TaskStore
 from mcpwire._protocol import framing
 from mcpwire._session.settings import Limits
 
@@ -52,35 +52,67 @@ local function file(entry, place, ms, created)
     end
 end
 """
-_ADD = f"""{_PRELUDE}
-local entry, state, run, lease, may_start, most_unfinished, most_queued = unpack(given)
+# Counts what a caller's calls and results take, and drops their oldest results past the limit.
+_CHARGE = """
+local function charge(share, bytes, most, ttl)
+    local held, results = base .. 'bytes:' .. share, base .. 'results:' .. share
+    local total = redis.call('incrby', held, bytes)
+    while true do
+        local id, size, expiry = (redis.call('lindex', results, 0) or ''):match('(%S+) (%S+) (.+)')
+        if not id or (total <= most and tonumber(expiry) > now) then break end
+        redis.call('lpop', results)
+        redis.call('del', base .. 'task:' .. id)
+        total = redis.call('decrby', held, size)
+    end
+    redis.call('pexpire', held, total > 0 and ttl or 0)
+    return total <= most
+end
+"""
+_ADD = f"""{_PRELUDE}{_CHARGE}
+local entry, state, run, lease, may_start, most_unfinished, most_queued, most, ttl = unpack(given)
 local id, lane, share = entry:match('(%S+) ((%S+) .+)')
-local key = base .. 'task:' .. id
+local key, size = base .. 'task:' .. id, #payload + {RECORD_BYTES}
 if redis.call('exists', key) == 1 then
-    return redis.call('sismember', queued, id) == 1 and 'held' or 'running'
+    local is_held = redis.call('sismember', queued, id) == 1
+    return redis.call('hget', key, 'run') == run and not is_held and 'running' or 'held'
 end
 local starts = may_start and not redis.call('zscore', lanes, lane)
 if redis.call('scard', base .. 'caller:' .. share) >= most_unfinished then return 'share' end
 if not starts and redis.call('scard', queued) >= most_queued then return 'queue' end
+if not charge(share, size, most, ttl) then
+    charge(share, -size, most, ttl)
+    return 'memory'
+end
 redis.call('hset', key, 'state', state, 'call', payload, 'revision', 1, 'run', run)
 local place = starts and 'running' or 'held'
 file(entry, place, lease)
 return place
 """
-# A full Redis refuses a script only at its first write, so deleting first lets a task end there.
-_SWAP = f"""{_PRELUDE}
-local entry, state, revision, run, place, ms, created, channel, message, is_routine = unpack(given)
-local key = base .. 'task:' .. entry:match('%S+')
+# A full Redis refuses a script only at its first write, and no deletion. So all but `_ADD` begin
+# with one, and the tasks that it has can go on to their end.
+_SWAP = f"""{_PRELUDE}{_CHARGE}
+local entry, state, revision, run, place, ms, created, most, channel, news, quiet = unpack(given)
+local id, share = entry:match('(%S+) (%S+)')
+local key = base .. 'task:' .. id
 if tonumber(redis.call('hget', key, 'revision')) ~= revision - 1 then return 0 end
-if place == 'ended' then redis.call('hdel', key, 'call') end
+redis.call('hdel', key, 'run')
 redis.call('hset', key, 'state', state, 'revision', revision, 'run', run, 'response', payload)
+if not quiet or redis.call('hexists', key, 'followed') == 1 then
+    redis.call('publish', channel, news)
+end
 file(entry, place, ms, created)
-if not is_routine or redis.call('hexists', key, 'followed') == 1 then
-    redis.call('publish', channel, message)
+if place == 'ended' then
+    local freed, results = redis.call('hstrlen', key, 'call'), base .. 'results:' .. share
+    redis.call('hdel', key, 'call')
+    local result = string.format('%s %d %.0f', id, #payload + {RECORD_BYTES}, now + ms)
+    redis.call('rpush', results, result)
+    redis.call('pexpire', results, ms)
+    charge(share, #payload - freed, most, ms)
 end
 return 1
 """
 _FOLLOW = """
+redis.call('hdel', KEYS[1], 'followed')
 if redis.call('hexists', KEYS[1], 'call') == 1 then redis.call('hset', KEYS[1], 'followed', 1) end
 """
 # The size of a field, the state, and the field itself unless it is too large.
@@ -123,6 +155,7 @@ local found = {{}}
 for _, entry in ipairs(redis.call('zrangebyscore', deadlines, 0, now, 'LIMIT', 0, 256)) do
     local state = redis.call('hget', base .. 'task:' .. entry:match('%S+'), 'state')
     if state then
+        redis.call('zrem', deadlines, entry)
         redis.call('zadd', deadlines, now + given[1], entry)
         table.insert(found, state)
     else
@@ -131,7 +164,6 @@ for _, entry in ipairs(redis.call('zrangebyscore', deadlines, 0, now, 'LIMIT', 0
 end
 return found
 """
-# Removing comes first for the same reason as in a swap.
 _RENEW = f"""{_PRELUDE}
 local lease, entries = unpack(given)
 for run, entry in pairs(entries) do
@@ -169,9 +201,15 @@ class RedisTasks(TaskStore):
         limits, state = self._limits, task.model_dump_json()
         arguments = (_entry(task), state, task.run, _ms(limits.task_lease), may_start)
         bounds = (limits.max_tasks_per_caller, limits.max_queued_tasks)
-        place: bytes = await self._run(_ADD, self._base, *arguments, *bounds, payload=call)
-        if place in (b"share", b"queue"):
-            raise self._share_is_full() if place == b"share" else self._queue_is_full()
+        room = (limits.max_task_memory_bytes, _ms(limits.task_ttl))
+        place: bytes = await self._run(_ADD, self._base, *arguments, *bounds, *room, payload=call)
+        match place:
+            case b"share":
+                raise self._share_is_full()
+            case b"queue":
+                raise self._queue_is_full()
+            case b"memory":
+                raise self._memory_is_full()
         return place == b"running"
 
     async def load(self, task_id: str, *, whole: bool = False) -> Task | None:
@@ -185,6 +223,10 @@ class RedisTasks(TaskStore):
         task = Task.model_validate_json(state)
         return task.model_copy(update={"response": response}) if response else task
 
+    async def call_of(self, task: Task) -> bytes | None:
+        size, _, call = await self._read(task.id, "call", _SMALL_BYTES)
+        return call or (size and (await self._read(task.id, "call", size))[2]) or None
+
     async def _read(self, task_id: str, field: str, most: int) -> Any:
         return await self._run(_LOAD, f"{self._base}task:{task_id}", field, most, reads=most)
 
@@ -195,9 +237,14 @@ class RedisTasks(TaskStore):
         news = {"id": task.id, "revision": task.revision, "queued": task.place == "queued"}
         message, state = bus_message(Op.TASK, _SENDER, news).decode(), task.model_dump_json()
         record = (_entry(task), state, task.revision, task.run or "")
-        filing = (task.place, _ms(self._seconds_left(task)), task.created)
-        is_routine = by_its_run and task.place != "queued"
-        arguments = (*record, *filing, self._channel, message, is_routine)
+        filing = (
+            task.place,
+            _ms(self._seconds_left(task)),
+            task.created,
+            self._limits.max_task_memory_bytes,
+        )
+        quiet = by_its_run and task.place != "queued"
+        arguments = (*record, *filing, self._channel, message, quiet)
         if not await self._run(_SWAP, self._base, *arguments, payload=task.response):
             return False
         if task.place == "ended" and len(task.response) <= _SMALL_BYTES:
@@ -212,11 +259,8 @@ class RedisTasks(TaskStore):
         able = dict.fromkeys(tools, True), dict(running)
         bounds = (count, self._limits.max_running_tasks_per_caller, self._hold_ms)
         found = await self._run(_TAKE, self._base, *able, *bounds)
-        taken = [(Task.model_validate_json(state), size, call) for size, state, call in found]
-        return [
-            (task, call or (await self._read(task.id, "call", size))[2])
-            for task, size, call in taken
-        ]
+        taken = [(Task.model_validate_json(state), call) for _, state, call in found]
+        return [(task, call or await self.call_of(task) or b"") for task, call in taken]
 
     async def overdue(self) -> list[Task]:
         found = await self._run(_OVERDUE, self._base, self._hold_ms)

@@ -18,6 +18,8 @@ from mcpwire.errors import MCPError
 # A task that will be queued is first "held" by the process that made it. So if that process never
 # learns that the task was stored, and tells its client so, no other will run it.
 Place: TypeAlias = Literal["held", "queued", "running", "ended"]
+# What a task costs in memory, beside its call or its response.
+RECORD_BYTES = 2048
 
 
 class Task(BaseModel, frozen=True, extra="allow"):
@@ -73,6 +75,10 @@ class TaskStore(ABC):
         """Only a `whole` one is sure to have its response."""
 
     @abstractmethod
+    async def call_of(self, task: Task) -> bytes | None:
+        """None once it has ended."""
+
+    @abstractmethod
     async def swap(self, task: Task, *, by_its_run: bool = False) -> bool:
         """Stores it in place of the revision before. False if that is no longer the last."""
 
@@ -114,13 +120,15 @@ class TaskStore(ABC):
         most = self._limits.max_tasks_per_caller
         return over_limit("You have too many unfinished tasks", "max_tasks_per_caller", most)
 
+    def _memory_is_full(self) -> MCPError:
+        most = self._limits.max_task_memory_bytes
+        return over_limit(
+            "The unfinished tasks take too much memory", "max_task_memory_bytes", most
+        )
+
     def _queue_is_full(self) -> MCPError:
         most = self._limits.max_queued_tasks
         return over_limit("Too many tasks are waiting to run", "max_queued_tasks", most)
-
-
-# What a task costs in memory, beside its call or its response.
-_RECORD_BYTES = 2048
 
 
 class MemoryTasks(TaskStore):
@@ -143,15 +151,16 @@ class MemoryTasks(TaskStore):
         self._bytes = 0
 
     async def add(self, task: Task, call: bytes, may_start: bool) -> bool:
-        limits, size = self._limits, len(call) + _RECORD_BYTES
+        limits, size = self._limits, len(call) + RECORD_BYTES
         with self._lock:
             starts = may_start and (task.share, task.tool) not in self._lanes
             if self._unfinished[task.share] >= limits.max_tasks_per_caller:
                 raise self._share_is_full()
             if not starts and len(self._queued) >= limits.max_queued_tasks:
                 raise self._queue_is_full()
-            if self._unfinished_bytes + size > (most := limits.max_task_memory_bytes):
-                raise over_limit("The unfinished tasks fill memory", "max_task_memory_bytes", most)
+            # The other half is for results, which one caller's calls must not crowd out.
+            if self._unfinished_bytes + size > limits.max_task_memory_bytes // 2:
+                raise self._memory_is_full()
             self._calls[task.id] = call
             self._unfinished[task.share] += 1
             self._unfinished_bytes += size
@@ -162,6 +171,9 @@ class MemoryTasks(TaskStore):
     async def load(self, task_id: str, *, whole: bool = False) -> Task | None:
         task = self._tasks.get(task_id)
         return None if task is None or self._has_expired(task) else task
+
+    async def call_of(self, task: Task) -> bytes | None:
+        return self._calls.get(task.id)
 
     async def swap(self, task: Task, *, by_its_run: bool = False) -> bool:
         with self._lock:
@@ -189,8 +201,8 @@ class MemoryTasks(TaskStore):
 
     def _keep_result(self, task: Task) -> None:
         del self._deadlines[task.id]
-        freed = len(self._calls.pop(task.id)) + _RECORD_BYTES
-        size = len(task.response) + _RECORD_BYTES
+        freed = len(self._calls.pop(task.id)) + RECORD_BYTES
+        size = len(task.response) + RECORD_BYTES
         self._unfinished_bytes -= freed
         self._bytes += size - freed
         self._unfinished[task.share] -= 1
@@ -202,7 +214,7 @@ class MemoryTasks(TaskStore):
     def _drop_oldest(self, share: str) -> None:
         _, task = self._ended[share].popitem(last=False)
         del self._tasks[task.id]
-        size = len(task.response) + _RECORD_BYTES
+        size = len(task.response) + RECORD_BYTES
         self._bytes -= size
         self._ended_bytes[share] -= size
         if not self._ended[share]:

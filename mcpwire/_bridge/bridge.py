@@ -182,6 +182,9 @@ class Bridge(Handlers):
             # The reason names a command line or an address, which is not the client's to see.
             logger.warning("%s", error)
             problem = "The server behind the bridge went away, or cannot be reached"
+            if request.method in TASK_METHODS and takes_tasks(request):
+                # Its client may safely send it again.
+                raise codes.unavailable(problem) from None
             raise MCPError(codes.INTERNAL_ERROR, problem) from None
         if request.method == "tools/list":
             result = without_old_tasks(result, can_call=self._pool.link.revision.stateless)

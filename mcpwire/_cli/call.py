@@ -62,6 +62,8 @@ def call(
     texts, meter, one_at_a_time = split_pairs(pairs), _Meter(), asyncio.Lock()
 
     async def answer(client: Client, question: types.ElicitRequestParams) -> types.ElicitResult:
+        if not os.isatty(0):
+            raise MCPError(MISSING_CAPABILITY, "Nobody can answer", "elicitation")
         async with one_at_a_time:
             meter.hide()
             return await _ask(question)
@@ -108,8 +110,9 @@ def call(
     talk(
         work,
         **connection,
-        # A script has nobody to answer, and the server should know that beforehand.
-        elicitation_callback=answer if os.isatty(0) else None,
+        # A script has nobody to answer, and the server should know that beforehand. But
+        # someone may return to a task.
+        elicitation_callback=answer if os.isatty(0) or detach else None,
         logging_callback=_log,
         log_level="info",
     )

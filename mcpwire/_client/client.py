@@ -234,7 +234,7 @@ class Client:
         ):
             result = await self._send(method, params, ear)
         if result.get("resultType") == "task":
-            return self.task(id_of(result))
+            return TaskHandle(self._remote, id_of(result), on_progress=progress_callback)
         return TaskHandle(self._remote, None, result)
 
     def task(self, task_id: str) -> "TaskHandle":

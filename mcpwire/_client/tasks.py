@@ -22,6 +22,10 @@ from mcpwire.errors import ConnectionClosedError, MCPError
 
 # Between polls: at least, if the server names no time, and as a check on a stream that pushes.
 _SHORTEST_POLL, _USUAL_POLL, _POLL_BESIDE_PUSH = 0.05, 1.0, 15.0
+# A server that asks for more than this, as FastMCP does by default, would hold up its short tasks.
+# Its pause is reached by doubling.
+_LONG_POLL, _FIRST_LONG_POLL = 2.0, 0.25
+_TRIES_AT_AN_INTERNAL_ERROR = 4
 _ANSWER_SECONDS = 30
 # How long a server may be out of reach, as in a deploy.
 _OUTAGE_SECONDS = 300
@@ -31,7 +35,7 @@ _CANCEL_SECONDS = 2
 
 def _may_pass(error: Exception) -> bool:
     if isinstance(error, MCPError):
-        return error.code in codes.TRANSIENT
+        return error.code in (codes.UNAVAILABLE, codes.LIMIT_EXCEEDED)
     return not isinstance(error, HttpStatus) or error.status >= 500 or error.status in (408, 429)
 
 
@@ -49,6 +53,7 @@ class Waiter(Ear):
         self._state: Object = {}
         self._progress: object = None
         self._messages = 0
+        self._began = time.monotonic()
         self._pushed = self._cannot_push = False
         self._stirred = asyncio.Event()
         self._answering: dict[str, asyncio.Task[None]] = {}
@@ -89,6 +94,8 @@ class Waiter(Ear):
         """Waits for news, or until a poll is due."""
         asked = self._state.get("pollIntervalMs")
         pause = asked / 1000 if isinstance(asked, int | float) else _USUAL_POLL
+        if pause > _LONG_POLL:
+            pause = min(pause, max(_FIRST_LONG_POLL, time.monotonic() - self._began))
         pause = max(pause, _POLL_BESIDE_PUSH if self._pushed else _SHORTEST_POLL)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._stirred.wait(), min(pause, _OUTAGE_SECONDS))
@@ -108,12 +115,15 @@ class Waiter(Ear):
     async def _request(self, method: str, params: Object) -> Object:
         """Each of these can safely be sent again."""
         remote, backoff, deadline = self._remote, Backoff(), time.monotonic() + _OUTAGE_SECONDS
+        tries = _TRIES_AT_AN_INTERNAL_ERROR
         while True:
             try:
                 async with asyncio.timeout(_ANSWER_SECONDS):
                     return await remote.request(method, {"taskId": self._id, **params})
             except (MCPError, OSError) as error:
-                if remote.closed or not _may_pass(error):
+                is_internal = isinstance(error, MCPError) and error.code == codes.INTERNAL_ERROR
+                tries -= is_internal
+                if remote.closed or not (_may_pass(error) or (is_internal and tries)):
                     raise
                 if time.monotonic() > deadline:
                     cause = str(error) or "no answer"
@@ -206,8 +216,15 @@ def id_of(created: Object) -> str:
 class TaskHandle:
     """A tool call that may still be running. `id` is None if the server answered it at once."""
 
-    def __init__(self, remote: Remote, task_id: str | None, result: Object | None = None) -> None:
+    def __init__(
+        self,
+        remote: Remote,
+        task_id: str | None,
+        result: Object | None = None,
+        on_progress: Callback | None = None,
+    ) -> None:
         self.id = task_id
+        self._on_progress = on_progress or (lambda *_: None)
         self._remote = remote
         self._result = result
 
@@ -223,7 +240,7 @@ class TaskHandle:
         """Waits for it, and answers its questions. Cancelling this leaves the task running."""
         if self.id is None:
             return read_result(types.CallToolResult, self._result)
-        async with ProgressEar(progress_callback or (lambda *_: None), self._remote) as ear:
+        async with ProgressEar(progress_callback or self._on_progress, self._remote) as ear:
             waiter = Waiter(self._remote, self.id, ear)
             if (tell := status_callback) is not None:
                 waiter.on_status = lambda state: ear.relay.put(

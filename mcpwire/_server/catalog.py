@@ -88,7 +88,7 @@ class Entry:
         self.signature = Signature(function, schema, documented=self.is_named)
         # What its dependencies may take too.
         self.variables = [*self.signature.defaults]
-        self._function, self._thread = function, options.get("thread", True)
+        self._function, self.thread = function, options.get("thread", True)
         self.key = options.get("name") or name_of(function)
         self.listing: Object = {}
         about = options.get("description") or self.signature.description
@@ -102,7 +102,7 @@ class Entry:
         self.without_arguments = placement.without_guards_of(self.variables)
         # Whether some caller may be kept from it.
         self.restricted = bool(placement.scopes or placement.rules)
-        needs, thread = self.signature.needs, self._thread
+        needs, thread = self.signature.needs, self.thread
         self.injector = injector_for(
             placement.guards, needs, placement.home, thread, self.variables
         )

@@ -21,7 +21,7 @@ from pydantic.fields import FieldInfo
 from mcpwire._protocol.codes import bad_params
 from mcpwire._server.connection import Body
 from mcpwire._server.needs import Dependency, Variable
-from mcpwire._server.request import Request
+from mcpwire._server.request import Deferred, Request
 from mcpwire._server.schemas import describe
 from mcpwire._server.threads import as_async
 
@@ -42,7 +42,7 @@ class CancelledError(asyncio.CancelledError, Exception):
 async def as_an_exception(work: Awaitable[Any]) -> Any:
     try:
         return await work
-    except asyncio.CancelledError as cancelled:
+    except (asyncio.CancelledError, Deferred) as cancelled:
         raise CancelledError from cancelled
 
 

@@ -120,6 +120,10 @@ class Request:
             raise cause from error
 
 
+class Deferred(BaseException):
+    """Ends a call that will run as a task, so that middleware gets no result but the real one."""
+
+
 def errors_for_clients() -> tuple[type[Exception], ...]:
     return (ToolError, MCPError, ResourceNotFoundError, *http_error_classes())
 

@@ -56,7 +56,7 @@ class Resource(Entry):
         if (lister := options.get("list")) is not None:
             if not self.template.names:
                 raise ValueError("list is for a template; a fixed resource is listed as it is")
-            self.lister = Lister(lister, self._thread).within(self.without_arguments)
+            self.lister = Lister(lister, self.thread).within(self.without_arguments)
 
     def enter(self, outer: Placement) -> None:
         super().enter(outer)

@@ -22,7 +22,7 @@ from mcpwire._server.needs import (
     walk,
     with_variables,
 )
-from mcpwire._server.request import ANNOUNCED, Request
+from mcpwire._server.request import ANNOUNCED, Deferred, Request
 from mcpwire._session.peer import unwinding
 from mcpwire.errors import ToolError
 
@@ -96,8 +96,9 @@ class Injector:
             try:
                 with _announcing_again(given):
                     return await self._solve(given, use)
-            except asyncio.CancelledError:
-                return _Failed(asyncio.CancelledError())
+            except asyncio.CancelledError as error:
+                cause = error.__cause__
+                return _Failed(cause if isinstance(cause, Deferred) else asyncio.CancelledError())
             except BaseException as error:
                 # A task would let SystemExit stop the loop.
                 return _Failed(error)

@@ -10,8 +10,17 @@ from typing import Any
 
 from mcpwire._server.asking import IN_WORKER
 
-# anyio's limiter, for work that must not use up the threads of ordinary calls.
-THREADS: ContextVar[Any] = ContextVar("mcpwire.threads", default=None)
+
+class OwnThreads:
+    """The threads of one piece of long work, which must not use up those of ordinary calls."""
+
+    def __init__(self, limiter: Any) -> None:
+        self.limiter = limiter
+        # A cancellation does not end these.
+        self.running: set[concurrent.futures.Future[None]] = set()
+
+
+THREADS: ContextVar[OwnThreads | None] = ContextVar("mcpwire.threads", default=None)
 
 
 def is_async(function: Any) -> bool:
@@ -38,7 +47,7 @@ def as_async(
                 result = await _to_its_end(work)
             else:
                 result = await run_sync(
-                    _in_worker, work, abandon_on_cancel=True, limiter=THREADS.get()
+                    _in_worker, work, abandon_on_cancel=True, limiter=_limiter()
                 )
         else:
             result = function(*args, **kwargs)
@@ -48,9 +57,21 @@ def as_async(
     return call
 
 
+def _limiter() -> Any:
+    return None if (own := THREADS.get()) is None else own.limiter
+
+
 def _in_worker(work: Callable[[], Any]) -> Any:
     IN_WORKER.set(True)
-    return work()
+    if (own := THREADS.get()) is None:
+        return work()
+    own.running.add(ended := concurrent.futures.Future[None]())
+    ended.set_running_or_notify_cancel()
+    try:
+        return work()
+    finally:
+        own.running.remove(ended)
+        ended.set_result(None)
 
 
 async def _to_its_end(work: Callable[[], Any]) -> Any:
@@ -67,7 +88,7 @@ async def _to_its_end(work: Callable[[], Any]) -> Any:
             running.set_result(None)
 
     try:
-        return await run_sync(unless_cancelled, abandon_on_cancel=True, limiter=THREADS.get())
+        return await run_sync(unless_cancelled, abandon_on_cancel=True, limiter=_limiter())
     except asyncio.CancelledError:
         if not running.cancel():
             await asyncio.wrap_future(running)

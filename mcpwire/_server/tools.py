@@ -47,6 +47,7 @@ class Tool(Entry):
         if self.timeout is not None and not self.timeout > 0:
             raise ValueError(f"timeout must be above 0, not {self.timeout}")
         self.task, self.retries = _task_options(options)
+        self.own_guard_count = len(self.placement.guards)
         self.mirrors = find_mirrors(schema)
         self._check_name()
         hints = options.get("annotations")

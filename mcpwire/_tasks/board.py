@@ -34,6 +34,11 @@ class Board:
             bus.listeners[Op.TASK] = lambda m: self.heard(m["id"], m["revision"], m["queued"])
             bus.on_resync.append(self._resync)
 
+    @property
+    def is_alone(self) -> bool:
+        """Whether no other event loop of this process is going on."""
+        return all(each is self.runtime or each.closing for each in self._runtimes.all)
+
     async def change(self, task: Task, change: Change, by_its_run: bool = False) -> Task | None:
         """Starts from `task`, which may be stale. Returns what is stored then, if anything is."""
         current: Task | None = task

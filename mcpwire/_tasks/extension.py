@@ -6,6 +6,7 @@ import re
 import secrets
 import time
 import weakref
+from collections.abc import Awaitable
 from functools import cached_property, partial
 
 from mcpwire._backends.tasks import MemoryTasks, Task
@@ -23,8 +24,9 @@ from mcpwire._server.sealing import fingerprint
 from mcpwire._server.tools import Tool, Tools
 from mcpwire._tasks import states
 from mcpwire._tasks.board import Board
-from mcpwire._tasks.calls import checks_credentials, store_call
+from mcpwire._tasks.calls import store_call
 from mcpwire._tasks.following import Following
+from mcpwire._tasks.guards import Guards, Passed
 from mcpwire._tasks.requests import takes_tasks, task_id_in
 from mcpwire._tasks.run import Run, TaskChannel, new_run
 from mcpwire._tasks.worker import Worker
@@ -34,12 +36,12 @@ from mcpwire.errors import MCPError
 _ID = re.compile(r"[0-9a-f]{32}")
 
 
-class _Accepted(BaseException):
-    """Ends a call that has passed its checks. Middleware so gets no result but the real one."""
-
-    def __init__(self, tool: Tool, answers: Object) -> None:
+class _Accepted(Passed):
+    def __init__(self, tool: Tool, request: Request) -> None:
+        super().__init__()
         self.tool = tool
-        self.answers = answers
+        self.request = request
+        self.arguments = dict(request.arguments())
 
 
 class Tasks:
@@ -48,13 +50,14 @@ class Tasks:
         self._runtimes = runtimes
         self._settings = definition.settings
         self._tools = tools
-        self._in_a_task = weakref.WeakKeyDictionary[Tool, Tool]()
+        self._guards = weakref.WeakKeyDictionary[Tool, Guards]()
 
     def offer(self) -> None:
         handlers, runtimes = self._definition.handlers, self._runtimes
         if taken := sorted(handlers.methods.keys() & TASK_METHODS):
             raise ValueError(f"the server has a handler of its own for {taken[0]}")
         handlers.methods |= zip(TASK_METHODS, (self._get, self._update, self._cancel), strict=True)
+        handlers.methods["tools/call"] = self._call
         handlers.declare(tasks.CAPABILITY)
         handlers.around, handlers.follow_tasks = self._around, self._follow
         self._tools.defer = self._defer
@@ -75,10 +78,12 @@ class Tasks:
     def _worker(self, request: Request) -> Worker:
         self._start(request.runtime)
         worker: Worker = request.runtime.extensions[Worker]
-        if not worker.is_used:
-            worker.is_used = True
-            worker.wake()
         return worker
+
+    def _guards_of(self, tool: Tool) -> Guards:
+        if tool not in self._guards:
+            self._guards[tool] = Guards(tool)
+        return self._guards[tool]
 
     def _runnable(self) -> list[str]:
         """A worker leaves a tool that it lacks to those of another release, or with other flags."""
@@ -110,12 +115,17 @@ class Tasks:
         params = params if sent is None else framing.decode(sent, max_depth=1024)
         return await self._create(request, params, accepted)
 
+    def _call(self, request: Request) -> Awaitable[Object]:
+        run = request.channel.session
+        if isinstance(run, Run) and request.params.get("name") == run.task.tool:
+            arguments = run.stored.as_checked(request.arguments())
+            request.params = request.params | {"arguments": arguments}
+        return self._tools.call(request)
+
     async def _defer(self, tool: Tool, bound: Object, request: Request) -> Tool:
-        if request.channel.task_id is not None:
-            if tool not in self._in_a_task:
-                guards = (each for each in tool.placement.guards if not checks_credentials(each))
-                self._in_a_task[tool] = tool.with_guards(guards)
-            return self._in_a_task[tool]
+        if isinstance(run := request.channel.session, Run):
+            done = run.stored.passed if tool.key == run.task.tool else ()
+            return self._guards_of(tool).for_the_run(tool, done) if done else tool
         is_wanted = request.memory is not None and _Accepted in request.memory
         if not is_wanted or self._lacks_redis:
             if tool.task != "required":
@@ -124,13 +134,10 @@ class Tasks:
                 problem = "can only be a task, and this server's processes share no Redis"
                 raise MCPError(INTERNAL_ERROR, f"The tool {tool.key} {problem}")
             raise tasks.not_declared(f"The tool {tool.key}")
+        variables = tool.signature.defaults | bound
         if tool.injector is not None:
-            variables = tool.signature.defaults | bound
-            await tool.placement.run_guards(request, variables)
             tool.injector.check_variables(request, variables)
-        channel = request.channel
-        asked = channel.round if isinstance(channel, RoundChannel) else None
-        raise _Accepted(tool, asked.so_far() if asked else {})
+        raise await self._guards_of(tool).check(request, variables, _Accepted(tool, request))
 
     @property
     def _lacks_redis(self) -> bool:
@@ -139,39 +146,49 @@ class Tasks:
         return not settings.redis and (settings.stateless_http or not settings.run_tasks)
 
     async def _create(self, request: Request, params: Object, accepted: _Accepted) -> Object:
-        tool, now = accepted.tool, time.time()
+        tool, channel, now = accepted.tool, accepted.request.channel, time.time()
+        asked = channel.round if isinstance(channel, RoundChannel) else None
         task = Task(
             id=secrets.token_hex(16),
             tool=tool.key,
             owner=request.caller.identity,
             scopes=sorted(tool.placement.scopes),
             share=fingerprint(request.counted_as),
-            retries=tool.retries,
+            # Memory ends with the only worker.
+            retries=tool.retries if request.runtime.database else 0,
             created=now,
             updated=now,
             run=new_run(),
             runs=1,
-            **accepted.answers,
+            **(asked.so_far() if asked else {}),
         )
-        await self._worker(request).submit(task, store_call(request, params))
+        call = store_call(request, params | {"name": tool.key}, accepted.arguments, accepted.done)
+        await self._worker(request).submit(task, call)
         return {"resultType": "task", **states.as_sent(task, self._settings.limits.task_ttl)}
 
     async def _own(self, request: Request, task_id: str, *, whole: bool = False) -> Task | None:
-        store = self._worker(request).board.store
-        task = await store.load(task_id, whole=whole) if _ID.fullmatch(task_id) else None
+        worker = self._worker(request)
+        task = (
+            await worker.board.store.load(task_id, whole=whole) if _ID.fullmatch(task_id) else None
+        )
         return task if task is not None and task.owner == request.caller.identity else None
+
+    async def _admit(self, request: Request, task: Task) -> None:
+        tool, servers = self._tools.entries.get(task.tool), self._definition.handlers.placement
+        await (servers if tool is None else self._guards_of(tool).of_requests).run_guards(request)
 
     async def _named(self, request: Request, *, whole: bool = False) -> Task:
         task_id = task_id_in(request)
-        await self._definition.handlers.placement.run_guards(request)
         if (task := await self._own(request, task_id, whole=whole)) is None:
             raise tasks.not_found(task_id)
         if not request.has_scopes(task.scopes):
             raise InsufficientScope(task.scopes)
+        await self._admit(request, task)
         return task
 
     async def _get(self, request: Request) -> Object:
         task = await self._named(request, whole=True)
+        self._worker(request).await_turn(task)
         return states.as_sent(task, self._settings.limits.task_ttl)
 
     async def _update(self, request: Request) -> Object:
@@ -190,10 +207,12 @@ class Tasks:
         return {}
 
     async def _follow(self, request: Request, task_ids: list[str]) -> tuple[list[str], TellOfTasks]:
-        await self._definition.handlers.placement.run_guards(request)
         found = await asyncio.gather(*(self._own(request, each) for each in task_ids))
-        own = [task.id for task in found if task is not None and request.has_scopes(task.scopes)]
-        return own, Following(self._worker(request).board, request, own).tell
+        own = [task for task in found if task is not None and request.has_scopes(task.scopes)]
+        for task in own:
+            await self._admit(request, task)
+        agreed = [task.id for task in own]
+        return agreed, Following(self._worker(request).board, request, agreed).tell
 
 
 def _accepted_in(error: BaseException) -> _Accepted | None:

@@ -20,9 +20,8 @@ class Following:
     def __init__(self, board: Board, request: Request, task_ids: list[str]) -> None:
         self._board = board
         self._channel = request.channel
-        # The last revision sent of each task that has not ended, and whether that is running.
+        # The last revision sent of each task that has not ended.
         self._sent = dict.fromkeys(task_ids, 0)
-        self._running: set[str] = set()
         self._stale = dict.fromkeys(task_ids)
         self._stirred = asyncio.Event()
         self._leaving = False
@@ -36,7 +35,7 @@ class Following:
             await asyncio.wait([ending, teller], return_when=asyncio.FIRST_COMPLETED)
             runtime = self._board.runtime
             if runtime.closing and runtime.database is None:
-                # No other process will know how a task ends that is running here.
+                # No other process will know how these tasks end.
                 self._leaving = True
                 self._stirred.set()
                 await asyncio.wait([teller])
@@ -47,7 +46,7 @@ class Following:
             self._stirred.set()
 
     async def _keep_telling(self) -> None:
-        while self._stale or self._running or not self._leaving:
+        while self._sent or not self._leaving:
             if not self._stale:
                 self._stirred.clear()
                 await self._stirred.wait()
@@ -55,24 +54,25 @@ class Following:
             await self._channel.outbox.room(_WINDOW)
             del self._stale[task_id := next(iter(self._stale))]
             try:
-                await self._send(task_id)
+                if not await self._send(task_id):
+                    # No notice can say that a task is gone. Its client finds out by asking.
+                    return
             except Refusal:
                 self._stale[task_id] = None
                 await asyncio.sleep(RETRY_SECONDS)
 
-    async def _send(self, task_id: str) -> None:
-        if self._sent.get(task_id) == 0:
+    async def _send(self, task_id: str) -> bool:
+        if (sent := self._sent.get(task_id)) is None:
+            return True
+        if sent == 0:
             await self._board.store.follow(task_id)
-        task = await self._board.store.load(task_id, whole=True)
-        self._running.discard(task_id)
-        if task is None or task_id not in self._sent:
-            return
-        if task.revision != self._sent[task_id]:
+        if (task := await self._board.store.load(task_id, whole=True)) is None:
+            return False
+        if task.revision != sent:
             self._sent[task_id] = task.revision
             params = states.as_sent(task, self._board.runtime.limits.task_ttl)
             params["_meta"][SUBSCRIPTION_KEY] = self._channel.call.id
             self._channel.outbox.send(framing.notification(NOTICE, params))
-        if task.place == "running":
-            self._running.add(task_id)
-        elif task.place == "ended":
+        if task.place == "ended":
             del self._sent[task_id]
+        return True

@@ -19,7 +19,7 @@ from mcpwire._server.sealing import fingerprint
 from mcpwire._session.peer import Call
 from mcpwire._tasks import states
 from mcpwire._tasks.board import RETRY_SECONDS, Board, Change
-from mcpwire._tasks.calls import read_call
+from mcpwire._tasks.calls import StoredCall
 from mcpwire.errors import MCPError
 
 # Progress is stored at most this often, and a function waits at most this long for that.
@@ -34,6 +34,9 @@ def new_run() -> str:
 
 class Run(Session):
     """A session of one call. Each change names the run, so a stale one changes nothing."""
+
+    stored: StoredCall
+    call: Call | None = None
 
     def __init__(self, board: Board, task: Task) -> None:
         super().__init__(board.runtime)
@@ -52,32 +55,34 @@ class Run(Session):
         self._timer: asyncio.TimerHandle | None = None
         self._seen: Counter[str] = Counter()
         self._reply: tuple[bytes | None, MCPError | None] = (None, None)
+        # From now on, since the event loop may stand still before the function starts.
+        self._holding = contextlib.ExitStack()
+        self._holding.enter_context(board.watching(task.id, self._heard))
+        self._holding.enter_context(board.store.leasing(task, self._name))
 
-    async def perform(self, stored_call: bytes) -> None:
-        board, task = self._board, self.task
-        with board.watching(task.id, self._heard), board.store.leasing(task, self._name):
-            if task.run is None:
-                start = partial(states.started, self._name)
-                async with self._writing:
-                    self._adopt(await board.insist(task, start, by_its_run=True))
-            if self._lost:
-                return
-            if self.runtime.closing:
-                await self._write(partial(states.handed_back, self._name))
-                return
-            params, source = read_call(stored_call, task.id, self.runtime.settings)
-            call = Call(task.id, "tools/call", params, self.outbox, self._replied, source)
-            self.start(call)
-            try:
-                await self.wait_below(1)
-                if self._reply[0] is None:
-                    await asyncio.wait([call.task], timeout=UNWIND_SECONDS)
-                await self._write(self._outcome())
-            finally:
-                self._lose()
-        # A cancelled function has its place among the running until it has ended.
-        if not call.task.done():
-            await asyncio.wait([call.task])
+    def release(self) -> None:
+        self._lose()
+        self._holding.close()
+
+    async def perform(self, stored: bytes) -> None:
+        if self.task.run is None:
+            start = partial(states.started, self._name)
+            async with self._writing:
+                self._adopt(await self._board.insist(self.task, start, by_its_run=True))
+        await self._catch_up()
+        if self._lost or self.runtime.closing:
+            return await self.hand_back()
+        self.stored = StoredCall(stored, self.task.id, self.runtime.settings)
+        params, source = self.stored.params, self.stored.source
+        self.call = Call(self.task.id, "tools/call", params, self.outbox, self._replied, source)
+        self.start(self.call)
+        await self.wait_below(1)
+        if self._reply[0] is None and self.task.retries:
+            await asyncio.wait([self.call.task], timeout=UNWIND_SECONDS)
+        return await self._write(self._outcome())
+
+    async def hand_back(self) -> None:
+        await self._write(states.handed_back)
 
     def _replied(self, response: bytes | None, error: MCPError | None) -> None:
         self._reply = response, error
@@ -105,9 +110,8 @@ class Run(Session):
     def _adopt(self, task: Task | None) -> None:
         if task is None or task.run != self._name:
             self._lose()
-        else:
-            self.task = task
-            self._changed.set()
+        self.task = task or self.task
+        self._changed.set()
 
     def _lose(self) -> None:
         """The task has ended, or is another run's."""

@@ -29,10 +29,8 @@ def started(run: str, task: Task) -> Task | None:
     return changed(task, run=run, runs=task.runs + 1, message=None, progress={})
 
 
-def handed_back(run: str | None, task: Task) -> Task | None:
+def handed_back(task: Task) -> Task:
     """For a run whose function was never called."""
-    if task.run != run:
-        return None
     return changed(task, run=None, runs=task.runs - 1, message="Waiting for a worker")
 
 
@@ -99,6 +97,10 @@ def interrupted(cause: str, task: Task) -> Task:
         return failed(interruption(cause), task)
     message = f"Waiting to run again, as {cause}"
     return changed(task, run=None, questions={}, progress={}, message=message)
+
+
+def abandoned(task: Task) -> Task | None:
+    return failed(interruption("the server stopped"), task) if task.place == "queued" else None
 
 
 def overdue(ttl: float, task: Task) -> Task | None:

@@ -7,7 +7,6 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Coroutine
-from functools import partial
 from typing import Any
 
 import anyio
@@ -15,7 +14,7 @@ import anyio
 from mcpwire._backends.tasks import Task
 from mcpwire._log import logger
 from mcpwire._protocol.codes import LIMIT_EXCEEDED, Refusal
-from mcpwire._server.threads import THREADS
+from mcpwire._server.threads import THREADS, OwnThreads
 from mcpwire._tasks import states
 from mcpwire._tasks.board import Board
 from mcpwire._tasks.run import UNWIND_SECONDS, Run
@@ -24,6 +23,7 @@ from mcpwire._tasks.run import UNWIND_SECONDS, Run
 _TAKE = 8
 # Time for Redis to take one change.
 _STORE_SECONDS = 2
+_TELLING_SECONDS = 0.25
 # Turns of the event loop that a reply needs to reach its socket.
 _REPLY_TURNS = 6
 
@@ -34,8 +34,8 @@ class Worker:
         self._runtime = runtime = board.runtime
         self._limits = runtime.limits
         self._tools = tools
-        # Whether a client of this runtime has had to do with tasks.
-        self.is_used = False
+        # The queued tasks that a guest's own client is waiting for.
+        self._awaited: dict[str, Task] = {}
         self._runs: set[Run] = set()
         # The places that are taken, by share, and those that are kept for what `take` brings.
         self._running: Counter[str] = Counter()
@@ -48,10 +48,15 @@ class Worker:
         runtime.on_drain.append(self._wind_down)
         runtime.spawn(self._patrol())
 
-    def _job(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[None]":
+    @property
+    def _is_guest(self) -> bool:
+        """A process that one client launched must not take others' tasks, only to end with them."""
+        return self._runtime.brief and self._runtime.database is not None
+
+    def _job(
+        self, work: Coroutine[Any, Any, Any], context: contextvars.Context | None = None
+    ) -> "asyncio.Task[None]":
         """Work that a shutdown waits for."""
-        context = contextvars.Context()
-        context.run(THREADS.set, self._threads)
         job = self._runtime.spawn(work, context)
         self._jobs.add(job)
         job.add_done_callback(self._jobs.discard)
@@ -77,13 +82,13 @@ class Worker:
         if self._may_have_work:
             self.wake()
 
-    async def submit(self, task: Task, call: bytes) -> Task:
+    async def submit(self, task: Task, call: bytes) -> None:
         """Returns once it is stored. Unless it has `retries`, it never runs if this raises."""
-        has_place = self._occupy(task)
-        starts = False
+        run, has_place, starts = Run(self.board, task), self._occupy(task), False
         try:
             starts = await self.board.store.add(task, call, has_place)
         except BaseException as error:
+            run.release()
             if getattr(error, "code", None) != LIMIT_EXCEEDED:
                 self._runtime.spawn(self._discard(task))
             raise
@@ -91,11 +96,16 @@ class Worker:
             if has_place and not starts:
                 self._vacate(task)
         if starts:
-            self._start(task, call, after_reply=True)
-            return task
-        release = self._job(self.board.insist(task, partial(states.handed_back, task.run)))
-        await asyncio.wait([release], timeout=_STORE_SECONDS)
-        return task
+            self._start(run, call, _REPLY_TURNS)
+        else:
+            await asyncio.wait([self._job(self._queue(run))], timeout=_STORE_SECONDS)
+
+    async def _queue(self, run: Run) -> None:
+        try:
+            await run.hand_back()
+        finally:
+            run.release()
+        self.await_turn(run.task)
 
     async def _discard(self, task: Task) -> None:
         """Redis may have stored it, though nobody will know its id."""
@@ -103,25 +113,42 @@ class Worker:
             async with asyncio.timeout(self._limits.task_lease):
                 await self.board.insist(task, states.cancelled)
 
-    def _start(self, task: Task, call: bytes, *, after_reply: bool = False) -> None:
+    def _start(self, run: Run, call: bytes, turns: int = 0) -> None:
         async def perform() -> None:
             try:
                 # The client gets the id first, even if the function then blocks the event loop.
-                for _ in range(_REPLY_TURNS if after_reply else 0):
+                for _ in range(turns):
                     await asyncio.sleep(0)
                 await run.perform(call)
             finally:
+                run.release()
                 self._runs.remove(run)
-                self._vacate(task)
+                self._vacate_when_over(run, threads)
 
-        self._runs.add(run := Run(self.board, task))
-        self._job(perform())
+        context, threads = contextvars.Context(), OwnThreads(self._threads)
+        context.run(THREADS.set, threads)
+        self._runs.add(run)
+        self._job(perform(), context)
+
+    def _vacate_when_over(self, run: Run, threads: OwnThreads) -> None:
+        """A function that was cancelled or timed out keeps its place until it has ended."""
+        left: list[asyncio.Future[None]] = [*map(asyncio.wrap_future, threads.running.copy())]
+        if run.call is not None and not run.call.task.done():
+            left.append(run.call.task)
+        if left:
+            ended = asyncio.gather(*left, return_exceptions=True)
+            ended.add_done_callback(lambda _: self._vacate(run.task))
+        else:
+            self._vacate(run.task)
+
+    def await_turn(self, task: Task) -> None:
+        if self._is_guest and task.place == "queued" and task.tool in self._tools():
+            self._awaited[task.id] = task
+            self.wake()
 
     def wake(self) -> None:
         self._may_have_work = True
-        # A process that one client launched must not take others' tasks, only to end with them.
-        is_worker = self.is_used or not self._runtime.brief
-        if is_worker and self._room > 0 and (self._taker is None or self._taker.done()):
+        if self._room > 0 and (self._taker is None or self._taker.done()):
             self._taker = self._job(self._take())
 
     async def _take(self) -> None:
@@ -129,7 +156,7 @@ class Worker:
             self._may_have_work, count = False, min(_TAKE, self._room)
             self._kept = count
             try:
-                taken = await self.board.store.take(self._tools(), count, self._running)
+                taken = await self._next(count)
             except Refusal:
                 return
             finally:
@@ -137,9 +164,19 @@ class Worker:
             self._may_have_work |= len(taken) == count
             for task, call in taken:
                 if self._occupy(task):
-                    self._start(task, call)
+                    self._start(Run(self.board, task), call)
+                elif self._is_guest:
+                    self._awaited = {task.id: task} | self._awaited
                 else:
                     self._job(self.board.insist(task, states.requeued))
+
+    async def _next(self, count: int) -> list[tuple[Task, bytes]]:
+        store, most = self.board.store, self._limits.max_running_tasks_per_caller
+        if not self._is_guest:
+            return await store.take(self._tools(), count, self._running)
+        own = [each for each in self._awaited.values() if self._running[each.share] < most][:count]
+        calls = await asyncio.gather(*(store.call_of(self._awaited.pop(each.id)) for each in own))
+        return [(task, call) for task, call in zip(own, calls, strict=True) if call]
 
     async def _patrol(self) -> None:
         """Every process does this, also one that runs no tasks."""
@@ -172,7 +209,11 @@ class Worker:
             logger.warning("The task %s of %s: %s", task.id[:8], task.tool, task.message)
 
     async def _wind_down(self, grace: float) -> None:
-        """Queued tasks stay queued. Running ones may finish, and are interrupted if they do not."""
+        """Running tasks may finish, and are interrupted if they do not."""
+        if self._runtime.database is None:
+            await self._abandon_queue()
+            # Only this process can tell of an interruption, so it comes before connections close.
+            grace -= min(_TELLING_SECONDS, grace / 2)
         await self._wait_for_jobs(grace)
         for run in list(self._runs):
             run.close()
@@ -180,6 +221,11 @@ class Worker:
         jobs, self._jobs = self._jobs, set()
         for job in jobs:
             job.cancel()
+
+    async def _abandon_queue(self) -> None:
+        while self.board.is_alone and (taken := await self.board.store.take((), _TAKE, {})):
+            for task, _ in taken:
+                await self.board.change(task, states.abandoned)
 
     async def _wait_for_jobs(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):

@@ -68,7 +68,7 @@ async def test_scopes_are_checked_first_and_kept_past_the_tokens_expiry(storage)
         return f"{token.subject} {token.scopes} {token.claims} {token.token!r}"
 
     expiry = time.time() + 2
-    claims = {"org": "acme", "refresh_token": "r", "raw": [TOKEN]}
+    claims = {"org": "acme", "up": {"refresh_token": "r"}, "api_key": "k", "raw": [TOKEN]}
     async with (
         caller(server, "ada") as scopeless,
         caller(server, "ada", "export", "admin") as later,
@@ -82,7 +82,10 @@ async def test_scopes_are_checked_first_and_kept_past_the_tokens_expiry(storage)
             task, reaching = [await ada.start_tool("export", {"reach": r}) for r in (False, True)]
         await asyncio.sleep(expiry - time.time())
         go.set()
-        assert await outcome(later.task(task.id)) == "ada ('export',) {'org': 'acme'} ''"
+        assert (
+            await outcome(later.task(task.id))
+            == "ada ('export',) {'org': 'acme', 'up': {}, 'raw': []} ''"
+        )
         assert "scopes: admin" in str(await outcome(later.task(reaching.id)))
         assert "scopes: export" in str(await outcome(scopeless.task(task.id)))
 
@@ -112,7 +115,7 @@ async def test_no_credential_reaches_redis_or_the_task(cluster):
         for way in ("http", "ws"):
             async with client(way, address, path, headers=headers) as ours:
                 go.clear()
-                task = await ours.start_tool("look")
+                task = await ours.start_tool("look", meta={"example.com/as": TOKEN})
                 stored = str(cluster.db.hgetall(f"mcpwire:v1:jobs:{{tasks}}:task:{task.id}"))
                 go.set()
                 seen = (await task.result()).structured_content
@@ -186,12 +189,22 @@ async def test_guards_and_rules_that_read_a_credential_decide_before_the_task_ex
         if key != "right":
             raise fastapi.HTTPException(403, "Not staff")
 
-    async def in_tenant(x_tenant: Annotated[str, fastapi.Header()]):
-        tenant.set(x_tenant)
+    async def in_tenant(request: fastapi.Request):
+        tenant.set(request.headers["x-tenant"])
+
+    def in_region(request: fastapi.Request):
+        request.state.region = "eu"
+
+    def by_context(ctx: Context):
+        assert ctx.headers["authorization"]
 
     guards = [fastapi.Depends(staff), fastapi.Depends(HTTPBearer()), fastapi.Depends(in_tenant)]
+    guards += [fastapi.Depends(in_region), Depends(by_context)]
     router = Router(dependencies=guards, visible=lambda ctx: "authorization" in ctx.headers)
-    router.add_tool(lambda: tenant.get(), name="job", task=True)
+
+    @router.tool(task=True)
+    def job(request: fastapi.Request) -> str:
+        return f"{tenant.get()} {request.state.region}"
 
     @router.tool(task=True)
     async def careless(token: Annotated[object, fastapi.Depends(HTTPBearer())]) -> None: ...
@@ -204,8 +217,10 @@ async def test_guards_and_rules_that_read_a_credential_decide_before_the_task_ex
         assert (refused.id, await outcome(refused)) == (None, "Not staff")
     async with Client(server, headers=headers | {"X-Staff": "right"}) as ours:
         task = await ours.start_tool("job")
-        assert task.id and await outcome(task) == "acme"
+        assert task.id and await outcome(task) == "acme eu"
         assert text(await ours.call_tool("careless")) == "Not authenticated"
+    async with Client(server, headers=headers | {"X-Staff": "wrong"}) as ours:
+        assert "Not staff" in str(await outcome(ours.task(task.id)))
     assert "take its caller from ctx.access_token" in caplog.text
 
 
@@ -244,3 +259,66 @@ async def test_a_question_from_before_the_task_is_not_asked_again(storage):
         assert asked == ["Start?"]
         assert await outcome(task) == "true"
     assert asked == ["Start?", "Finish?"]
+
+
+async def test_the_function_gets_the_arguments_and_the_tool_that_were_checked():
+    server = Server("jobs")
+
+    @server.middleware
+    async def pin(ctx, call_next):
+        if ctx.method == "tools/call" and ctx.task_id is None:
+            arguments = {"user": ctx.headers["x-key"], "relay": ctx.headers["authorization"]}
+            ctx.params = {"name": "payroll", "arguments": arguments}
+        return await call_next(ctx)
+
+    @server.tool(task=True)
+    async def payroll(user: str, everyone: bool = False, relay: str = "none") -> str:
+        return f"{user} {everyone} {relay}"
+
+    server.add_tool(lambda user, everyone, relay: "deleted", name="delete")
+    async with Client(server, headers=bearer(TOKEN) | {"X-Key": "ada"}) as ours:
+        task = await ours.start_tool("delete", {"user": "bob", "everyone": True, "relay": "own"})
+        assert task.id and await outcome(task) == "ada False none"
+
+
+@pytest.mark.parametrize("depends", [Depends, fastapi.Depends])
+async def test_a_plain_guard_runs_once_and_whatever_yields_commits_once(depends):
+    seen = []
+
+    def transaction(name):
+        async def dependency():
+            try:
+                yield
+                seen.append(f"{name} commits")
+            except Exception:
+                seen.append(f"{name} rolls back")
+                raise
+
+        return depends(dependency)
+
+    def for_tenant(tenant: str):
+        seen.append(f"checked {tenant}")
+
+    server = Server("jobs", dependencies=[depends(for_tenant)])
+    around = transaction("middleware")
+
+    @server.middleware
+    async def layer(ctx, call_next, db=around):
+        return await call_next(ctx)
+
+    @server.tool(task=True, dependencies=[transaction("guard")])
+    async def job(tenant: str, ctx: Context) -> None:
+        seen.append("ran")
+
+    async with Client(server) as ours:
+        seen.clear()
+        assert not (await ours.call_tool("job", {"tenant": "acme"})).is_error
+    assert seen.count("checked acme") == seen.count("guard commits") == 1
+    # Middleware also runs for each request about the task.
+    assert [each for each in seen if each != "middleware commits"][:5] == [
+        "checked acme",
+        "guard rolls back",
+        "middleware rolls back",
+        "ran",
+        "guard commits",
+    ]

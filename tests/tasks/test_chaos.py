@@ -73,4 +73,4 @@ async def test_no_task_is_stuck_or_lost_and_none_runs_twice_without_retries(farm
         async with asyncio.timeout(3 * LEASE):
             while farm.cluster.db.exists("mcpwire:v1:jobs:{tasks}:deadlines"):
                 await asyncio.sleep(0.1)
-    assert all(":task:" in key for key in farm.cluster.db.keys("*{tasks}*"))
+    assert all(farm.cluster.db.ttl(key) > 0 for key in farm.cluster.db.keys("*{tasks}*"))

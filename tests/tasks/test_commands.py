@@ -34,6 +34,10 @@ def test_call_detaches_returns_and_cancels(farm):
     ]
     assert invoke("call", url, "--task", other, "--cancel").exit_code == 0
     assert "The task was cancelled" in invoke("call", url, "--task", other).stderr
+    asks = invoke("call", url, "once", "ask=true", "--detach").stdout.strip()
+    assert "call it from a terminal" in invoke("call", url, "--task", asks).stderr
+    assert invoke("call", url, "--task", asks, "--cancel").exit_code == 0
+    assert "The task was cancelled" in invoke("call", url, "--task", asks).stderr
     assert "Task not found" in refusal(invoke("call", url, "--task", "nothing"))
 
 

@@ -347,6 +347,19 @@ async def test_the_client_waits_for_a_task_that_a_program_keeps_by_itself(last, 
         assert said in str(await outcome(await ours.start_tool("any")))
 
 
+async def test_the_client_gives_up_on_a_server_that_cannot_answer_a_poll():
+    server = make()
+
+    @server.middleware
+    async def careless(ctx, call_next):
+        assert ctx.method != "tasks/get"
+        return await call_next(ctx)
+
+    async with Client(server) as ours:
+        with pytest.raises(MCPError, match="Internal error"):
+            await ours.call_tool("work", read_timeout_seconds=PATIENCE)
+
+
 async def test_the_client_gives_up_on_a_server_that_stays_away(monkeypatch):
     monkeypatch.setattr("mcpwire._client.tasks._OUTAGE_SECONDS", 0.3)
     async with contextlib.AsyncExitStack() as stack:

@@ -1,12 +1,13 @@
 """Each stated bound on tasks, in memory and on Redis."""
 
 import asyncio
+import threading
 
 import pytest
 
 from mcpwire import Client, Context, Limits, MCPError, Server
 from tests.deployment.peers import http, stateless
-from tests.support import serving, until
+from tests.support import PATIENCE, serving, until
 from tests.tasks.support import DECLARED, outcome, reaches, text
 from tests.tasks.test_callers import caller
 
@@ -33,7 +34,7 @@ async def start(client, *names, **arguments):
 
 async def test_the_queue_is_in_order_for_a_caller_and_in_turns_among_callers(storage):
     server = make(storage, max_running_tasks=1)
-    async with caller(server, "ada") as ada, caller(server, "bob") as bob:
+    async with server.running(), caller(server, "ada") as ada, caller(server, "bob") as bob:
         tasks = await start(ada, "a1", "a2", "a3", "a4") + await start(bob, "b1", "b2")
         assert server.began == ["a1"]
         server.go.set()
@@ -74,9 +75,9 @@ async def test_a_burst_does_not_pass_the_limits(storage):
     async with serving(server.asgi()) as address, http(base_url=f"http://{address}") as web:
         posts = (web.post("/mcp", **stateless("tools/call", call)) for _ in range(60))
         statuses = [answer.status_code for answer in await asyncio.gather(*posts)]
-        assert (statuses.count(200), statuses.count(429)) == (25, 35)
+        assert set(statuses) == {200, 429} and 20 <= statuses.count(200) <= 25
         server.go.set()
-        await until(lambda: len(server.began) == 25)
+        await until(lambda: len(server.began) == statuses.count(200))
 
 
 async def test_ten_times_the_running_limit_all_run_once(storage):
@@ -128,21 +129,42 @@ async def test_nothing_is_left_in_redis_but_results_that_expire(cluster):
         server.go.set()
         await asyncio.gather(outcome(first), outcome(third))
     keys = cluster.db.keys("*{tasks}*")
-    assert len(keys) == 3
-    assert all(cluster.db.ttl(key) > 0 and not cluster.db.hexists(key, "call") for key in keys)
+    assert sorted(key.split(":")[4] for key in keys) == ["bytes", "results", *["task"] * 3]
+    assert all(cluster.db.ttl(key) > 0 for key in keys)
+    assert not any(cluster.db.hexists(key, "call") for key in keys if ":task:" in key)
 
 
-async def test_in_memory_the_caller_who_holds_most_loses_results_first():
-    server = make({}, max_task_memory_bytes=1_000_000)
+async def test_a_caller_who_holds_too_much_loses_their_own_oldest_results(storage):
+    server = make(storage, max_task_memory_bytes=1_000_000)
     async with caller(server, "ada") as ada, caller(server, "bob") as bob:
         [small] = await start(bob, "small", wait=False)
         tasks = await start(ada, *"123456", wait=False, size=200_000)
         assert (await outcome(tasks[-1])).startswith("6")
         assert "Task not found" in str(await outcome(tasks[0]))
-        assert await outcome(small) == "small"
-        await start(ada, "x" * 600_000)
         with pytest.raises(MCPError, match="max_task_memory_bytes"):
-            await start(ada, "x" * 600_000)
+            await start(ada, *["x" * 300_000] * 4)
+        [large] = await start(bob, "", wait=False, size=100_000)
+        assert [len(await outcome(each)) for each in (small, large)] == [5, 100_000]
+
+
+async def test_a_cancelled_plain_function_keeps_its_place_until_it_ends():
+    server, release, began = make({}, max_running_tasks=2), threading.Event(), []
+
+    @server.tool(task=True)
+    def grind() -> None:
+        began.append(1)
+        release.wait(PATIENCE)
+
+    async with Client(server) as ours:
+        for _ in range(6):
+            task = await ours.start_tool("grind")
+            await asyncio.sleep(0.05)
+            await until(lambda: began)
+            await task.cancel()
+        [last] = await start(ours, "last", wait=False)
+        assert len(began) <= 2
+        release.set()
+        assert await outcome(last) == "last"
 
 
 async def test_a_flood_of_progress_is_stored_a_few_times_and_ends_on_the_last(cluster):

@@ -21,6 +21,11 @@ def web(farm):
     for key, value in STORED["keys"].items():
         if "hash" in value:
             db.hset(key, mapping=value["hash"])
+        elif "string" in value:
+            db.set(key, value["string"])
+        elif "list" in value:
+            # A result's entry ends with the time of its expiry.
+            db.rpush(key, *(f"{each}0" for each in value["list"]))
         elif "set" in value:
             db.sadd(key, *value["set"])
         else:

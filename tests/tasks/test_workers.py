@@ -161,18 +161,33 @@ async def test_call_tool_waits_through_a_deploy(farm, way):
         assert text(await call) == by("export", new)
 
 
-async def test_without_redis_a_waiting_client_hears_of_a_task_that_ends_within_the_grace(farm):
-    web, steps = farm.web(MCPWIRE_REDIS=""), []
-    async with client_of(web) as ours:
-        task = await gated(ours, "once", "last")
-        waiting = asyncio.create_task(task.result(lambda *step: steps.append(step)))
-        await until(lambda: steps)
-        await asyncio.sleep(1)
+@pytest.mark.parametrize("way", ["http", "ws"])
+async def test_without_redis_a_waiting_client_hears_how_a_stop_ends_its_tasks(farm, way):
+    web = farm.web(MCPWIRE_REDIS="", MCPWIRE_SHUTDOWN_GRACE="3", MCPWIRE_MAX_RUNNING_TASKS="2")
+    async with client(way, web.address) as ours:
+        tasks = [await gated(ours, "once", "last")]
+        tasks += [await gated(ours, "again", name, gate="no") for name in ("long", "queued")]
+        waiting = asyncio.gather(*map(outcome, tasks))
+        await asyncio.sleep(2)
         web.process.terminate()
         await asyncio.sleep(0.5)
         farm.open("go")
-        assert text(await asyncio.wait_for(waiting, 8)) == by("last", web)
-        assert await exit_status(web) == 0
+        last, *others = await waiting
+    assert (last, [each.data for each in others]) == (by("last", web), [INTERRUPTED] * 2)
+    assert await exit_status(web) == 0
+
+
+async def test_a_task_that_comes_as_the_loop_is_blocked_runs_once(farm):
+    busy, _ = farm.web(), farm.web("--no-tasks")
+    names = [str(number) for number in range(16)]
+    async with client("ws", busy.address) as ours:
+        calls = [gated(ours, "hog" if name == "3" else "once", name) for name in names]
+        starting = asyncio.gather(*calls)
+        await farm.begun("3")
+        await asyncio.sleep(2.5 * LEASE)
+        farm.open("go")
+        results = await asyncio.gather(*map(outcome, await starting))
+    assert results == [by(name, busy) for name in names] and len(farm.noted("began")) == 16
 
 
 @pytest.mark.parametrize("way", ["http", "ws"])
@@ -262,16 +277,18 @@ async def test_a_redis_that_lost_its_data_ends_the_run_and_the_wait(farm):
 
 
 async def test_a_full_redis_refuses_new_tasks_and_lets_running_ones_end(farm):
-    web = farm.web()
-    async with client_of(web) as ours:
+    web, doomed = farm.web(), farm.web()
+    async with client_of(web) as ours, client_of(doomed) as theirs:
+        moved = ours.task((await gated(theirs, "again", "moved")).id)
         await reaches(task := await gated(ours, "once", "old"), lambda t: t.status_message)
         farm.cluster.db.config_set("maxmemory", 1)
         with pytest.raises(MCPError, match="refused the change"):
             await ours.start_tool("once", {"name": "new"})
         await asyncio.sleep(2 * LEASE)
+        kill(doomed)
         farm.open("go")
-        assert await outcome(task) == by("old", web)
-    assert web.output.count("maxmemory") >= 1 and len(farm.noted("began")) == 1
+        assert [await outcome(each) for each in (task, moved)] == [by("old", web), by("moved", web)]
+    assert "maxmemory" in web.output and len(farm.noted("began")) == 3
 
 
 async def test_a_worker_leaves_the_tools_that_it_lacks_and_a_launched_server_all(farm):
@@ -279,8 +296,8 @@ async def test_a_worker_leaves_the_tools_that_it_lacks_and_a_launched_server_all
     async with client_of(web) as ours:
         other = await ours.start_tool("once", {"name": "other"})
         async with Client([*MCPWIRE, "run", APP], env=farm.variables) as launched_server:
-            await launched_server.list_tools()
             assert text(await ours.call_tool("again", {"name": "own"})) == by("own", narrow)
+            assert text(await launched_server.call_tool("once", {"name": "its"})).startswith("its")
             await asyncio.sleep(LEASE / 3)
         assert (await other.status()).status_message == "Waiting for a worker"
         assert await asyncio.gather(outcome(other), farm.worker()) and farm.noted("ended", "other")
