@@ -198,7 +198,7 @@ class RedisTasks(TaskStore):
         self._closed = threading.Event()
 
     async def add(self, task: Task, call: bytes, may_start: bool) -> bool:
-        limits, state = self._limits, task.model_dump_json()
+        limits, state = self._limits, task.encoded()
         arguments = (_entry(task), state, task.run, _ms(limits.task_lease), may_start)
         bounds = (limits.max_tasks_per_caller, limits.max_queued_tasks)
         room = (limits.max_task_memory_bytes, _ms(limits.task_ttl))
@@ -218,10 +218,7 @@ class RedisTasks(TaskStore):
         size, state, response = await self._read(task_id, "response", _SMALL_BYTES if whole else 0)
         if whole and size > _SMALL_BYTES:
             _, state, response = await self._read(task_id, "response", size)
-        if state is None:
-            return None
-        task = Task.model_validate_json(state)
-        return task.model_copy(update={"response": response}) if response else task
+        return None if state is None else Task.decoded(state, response)
 
     async def call_of(self, task: Task) -> bytes | None:
         size, _, call = await self._read(task.id, "call", _SMALL_BYTES)
@@ -235,7 +232,7 @@ class RedisTasks(TaskStore):
 
     async def swap(self, task: Task, *, by_its_run: bool = False) -> bool:
         news = {"id": task.id, "revision": task.revision, "queued": task.place == "queued"}
-        message, state = bus_message(Op.TASK, _SENDER, news).decode(), task.model_dump_json()
+        message, state = bus_message(Op.TASK, _SENDER, news).decode(), task.encoded()
         record = (_entry(task), state, task.revision, task.run or "")
         filing = (
             task.place,
@@ -259,12 +256,12 @@ class RedisTasks(TaskStore):
         able = dict.fromkeys(tools, True), dict(running)
         bounds = (count, self._limits.max_running_tasks_per_caller, self._hold_ms)
         found = await self._run(_TAKE, self._base, *able, *bounds)
-        taken = [(Task.model_validate_json(state), call) for _, state, call in found]
+        taken = [(Task.decoded(state), call) for _, state, call in found]
         return [(task, call or await self.call_of(task) or b"") for task, call in taken]
 
     async def overdue(self) -> list[Task]:
         found = await self._run(_OVERDUE, self._base, self._hold_ms)
-        return [Task.model_validate_json(state) for state in found]
+        return [Task.decoded(state) for state in found]
 
     @contextlib.contextmanager
     def leasing(self, task: Task, run: str) -> Iterator[None]:

@@ -1,15 +1,17 @@
 """Where tasks are kept. A store files records and swaps them; it knows none of their rules."""
 
+# A task's dicts are replaced, never changed.
+# ruff: noqa: RUF012
+
 import contextlib
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterator, Mapping
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
-from pydantic import BaseModel, Field
-
+from mcpwire._protocol import framing
 from mcpwire._protocol.codes import over_limit
 from mcpwire._protocol.framing import Object
 from mcpwire._session.settings import Limits
@@ -22,10 +24,9 @@ Place: TypeAlias = Literal["held", "queued", "running", "ended"]
 RECORD_BYTES = 2048
 
 
-class Task(BaseModel, frozen=True, extra="allow"):
+class Task(NamedTuple):
     """A later release may add fields, which this one keeps, but never change one."""
 
-    version: Literal[1] = 1
     id: str
     tool: str
     # Who may see it, and with which scopes.
@@ -33,9 +34,10 @@ class Task(BaseModel, frozen=True, extra="allow"):
     scopes: list[str]
     # Whose limits it counts towards.
     share: str
-    retries: int = 0
+    retries: int
     created: float
     updated: float
+    version: int = 1
     # Grows with each change. A change is stored only on top of the revision that it was made from.
     revision: int = 1
     status: Literal["working", "completed", "failed", "cancelled"] = "working"
@@ -43,13 +45,26 @@ class Task(BaseModel, frozen=True, extra="allow"):
     run: str | None = None
     runs: int = 0
     message: str | None = None
-    progress: Object = Field(default_factory=dict)
+    progress: Object = {}
     # By key: the open questions, the fingerprint of each that was ever put, and the answers.
-    questions: Object = Field(default_factory=dict)
-    asked: dict[str, str] = Field(default_factory=dict)
-    answers: Object = Field(default_factory=dict)
+    questions: Object = {}
+    asked: dict[str, str] = {}
+    answers: Object = {}
+    # The fields of a later release.
+    unknown: Object = {}
     # The call's JSON-RPC response, which is stored beside the rest.
-    response: bytes = Field(default=b"", exclude=True)
+    response: bytes = b""
+
+    def encoded(self) -> str:
+        fields = self._asdict()
+        del fields["response"]
+        return framing.encode(fields.pop("unknown") | fields).decode()
+
+    @classmethod
+    def decoded(cls, state: bytes, response: bytes | None = None) -> "Task":
+        fields = framing.decode(state, max_depth=1024)
+        unknown = {name: fields.pop(name) for name in fields.keys() - cls._fields}
+        return cls(**fields, unknown=unknown, response=response or b"")
 
     @property
     def place(self) -> Place:

@@ -1,5 +1,6 @@
 """What is stored of the request that made a task, and what is left out: any credential."""
 
+import functools
 import re
 from collections.abc import Iterable, MutableMapping
 from typing import Any
@@ -28,8 +29,19 @@ _SECRET_KEY = re.compile(r"tokens?$|secret|passw|cookie|api.?key|credential")
 _SECRET_VALUE = re.compile(r"Bearer \S|eyJ[\w-]+\.")
 # A shorter token, as in a test, may well be a tenant's name too.
 _SHORTEST_TOKEN = 16
+_LONGEST_NAME = 256
 _OF_THE_URL = ("method", "scheme", "server", "client", "root_path", "path", "path_params")
 _OF_A_ROUND = ("inputResponses", "requestState")
+
+
+# The same few names come with every request.
+@functools.lru_cache(maxsize=256)
+def _matches(name: str, rule: re.Pattern[str]) -> bool:
+    return bool(rule.search(name.lower()))
+
+
+def _names_secret(name: str, rule: re.Pattern[str]) -> bool:
+    return len(name) > _LONGEST_NAME or _matches(name, rule)
 
 
 class _Sieve:
@@ -44,7 +56,7 @@ class _Sieve:
         return [
             (name, value)
             for name, value in pairs
-            if not (_SECRET_NAME.search(name.lower()) or self.is_secret(value))
+            if not (_names_secret(name, _SECRET_NAME) or self.is_secret(value))
         ]
 
     def data(self, value: Any) -> Any:
@@ -55,7 +67,7 @@ class _Sieve:
         return {
             key: self.data(each)
             for key, each in value.items()
-            if not (_SECRET_KEY.search(key.lower()) or self._is_secret_text(each))
+            if not (_names_secret(key, _SECRET_KEY) or self._is_secret_text(each))
         }
 
     def _is_secret_text(self, value: object) -> bool:
@@ -96,7 +108,9 @@ def _http_of(scope: MutableMapping[str, Any], sieve: _Sieve) -> Object:
     text = scope.get("query_string", b"").decode("latin-1")
     query = parse_qsl(text, keep_blank_values=True, encoding="latin-1") if text else []
     headers = ((name.decode("latin-1"), each.decode("latin-1")) for name, each in scope["headers"])
-    url = _plain({name: scope[name] for name in _OF_THE_URL if name in scope})
+    url = {name: scope[name] for name in _OF_THE_URL if name in scope}
+    if "path_params" in url:
+        url["path_params"] = _plain(url["path_params"])
     return url | {"query": sieve.pairs(query), "headers": sieve.pairs(headers)}
 
 

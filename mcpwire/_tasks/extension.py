@@ -167,10 +167,8 @@ class Tasks:
         return {"resultType": "task", **states.as_sent(task, self._settings.limits.task_ttl)}
 
     async def _own(self, request: Request, task_id: str, *, whole: bool = False) -> Task | None:
-        worker = self._worker(request)
-        task = (
-            await worker.board.store.load(task_id, whole=whole) if _ID.fullmatch(task_id) else None
-        )
+        store = self._worker(request).board.store
+        task = await store.load(task_id, whole=whole) if _ID.fullmatch(task_id) else None
         return task if task is not None and task.owner == request.caller.identity else None
 
     async def _admit(self, request: Request, task: Task) -> None:

@@ -19,8 +19,8 @@ _MAX_MESSAGE_LENGTH = 1024
 
 
 def changed(task: Task, **fields: Any) -> Task:
-    stamp = {"revision": task.revision + 1, "updated": max(time.time(), task.updated)}
-    return task.model_copy(update=stamp | fields)
+    fields.setdefault("updated", max(time.time(), task.updated))
+    return task._replace(revision=task.revision + 1, **fields)
 
 
 def started(run: str, task: Task) -> Task | None:

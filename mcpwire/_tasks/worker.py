@@ -23,6 +23,7 @@ from mcpwire._tasks.run import UNWIND_SECONDS, Run
 _TAKE = 8
 # Time for Redis to take one change.
 _STORE_SECONDS = 2
+# Time for a listener to hear of one.
 _TELLING_SECONDS = 0.25
 # Turns of the event loop that a reply needs to reach its socket.
 _REPLY_TURNS = 6
@@ -132,14 +133,17 @@ class Worker:
 
     def _vacate_when_over(self, run: Run, threads: OwnThreads) -> None:
         """A function that was cancelled or timed out keeps its place until it has ended."""
-        left: list[asyncio.Future[None]] = [*map(asyncio.wrap_future, threads.running.copy())]
-        if run.call is not None and not run.call.task.done():
-            left.append(run.call.task)
-        if left:
-            ended = asyncio.gather(*left, return_exceptions=True)
-            ended.add_done_callback(lambda _: self._vacate(run.task))
-        else:
+
+        async def wait() -> None:
+            if run.call is not None:
+                await asyncio.wait([run.call.task])
+            await asyncio.gather(*map(asyncio.wrap_future, threads.running.copy()))
             self._vacate(run.task)
+
+        if not threads.running and (run.call is None or run.call.task.done()):
+            self._vacate(run.task)
+        elif not self._runtime.closing:
+            self._runtime.spawn(wait())
 
     def await_turn(self, task: Task) -> None:
         if self._is_guest and task.place == "queued" and task.tool in self._tools():
@@ -200,9 +204,7 @@ class Worker:
     async def _recover(self) -> None:
         while late := await self.board.store.overdue():
             changes = filter(None, (states.overdue(self._limits.task_ttl, each) for each in late))
-            for outcome in await asyncio.gather(*map(self._swap, changes), return_exceptions=True):
-                if isinstance(outcome, BaseException):
-                    raise outcome
+            await asyncio.gather(*map(self._swap, changes))
 
     async def _swap(self, task: Task) -> None:
         if await self.board.swap(task) and task.runs:
