@@ -1,12 +1,13 @@
-"""Runs scripts on one connection. Those that come during a round trip share the next, in order."""
+"""Runs scripts on one connection. Those that come during a round trip share the next."""
 
 import asyncio
+import hashlib
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, TypeAlias
 
-from redis import ResponseError
+from redis.exceptions import NoScriptError, ResponseError
 
 from mcpwire._backends.redis import TIMEOUT, Database
 from mcpwire._log import logger
@@ -25,7 +26,8 @@ Spawn: TypeAlias = Callable[[Coroutine[Any, Any, None]], "asyncio.Task[None]"]
 
 
 class _Script(NamedTuple):
-    command: tuple[Any, ...]
+    text: str
+    arguments: tuple[Any, ...]
     size: int
     reply: "asyncio.Future[Any]"
 
@@ -43,6 +45,8 @@ class Scripts:
         # Kept, since taking one from the pool costs more than a round trip. The pool closes it.
         self._connection: Any = None
         self._last_refusal = ""
+        # The SHA-1 of each script that Redis has been sent.
+        self._digests: dict[str, str] = {}
 
     async def run(
         self, script: str, key: str, *values: Any, payload: bytes = b"", reads: int = 0
@@ -51,15 +55,12 @@ class Scripts:
 
         `reads` is about how many bytes it returns.
         """
-        given = framing.encode(values)
-        command, size = (
-            (b"EVAL", script, b"1", key, given, payload),
-            len(given) + len(payload) + reads,
-        )
         if self.closed:
             raise shutting_down()
+        given = framing.encode(values)
+        size = len(given) + len(payload) + reads
         reply: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        self._waiting.append(_Script(command, size, reply))
+        self._waiting.append(_Script(script, (b"1", key, given, payload), size, reply))
         if self._sender is None or self._sender.done():
             self._sender = self._spawn(self._send_all())
         return await reply
@@ -92,14 +93,24 @@ class Scripts:
         if self._connection is None:
             self._connection = self._database.dedicated.connection_pool.get_available_connection()
         connection = self._connection
-        await connection.send_packed_command(connection.pack_commands(e.command for e in batch))
-        for _, _, reply in batch:
+        await connection.send_packed_command(connection.pack_commands(map(self._command, batch)))
+        for script in batch:
             try:
                 result = await connection.read_response()
+            except NoScriptError:
+                self._digests.pop(script.text, None)
+                self._waiting.append(script)
+                continue
             except ResponseError as error:
                 result = self._refusal(error)
-            if not reply.done():
+            if not (reply := script.reply).done():
                 (reply.set_exception if isinstance(result, MCPError) else reply.set_result)(result)
+
+    def _command(self, script: _Script) -> tuple[Any, ...]:
+        if digest := self._digests.get(script.text):
+            return (b"EVALSHA", digest, *script.arguments)
+        self._digests[script.text] = hashlib.sha1(script.text.encode()).hexdigest()
+        return (b"EVAL", script.text, *script.arguments)
 
     def _refusal(self, error: ResponseError) -> MCPError:
         if self._last_refusal != (kind := type(error).__name__):

@@ -276,6 +276,16 @@ async def test_a_redis_that_lost_its_data_ends_the_run_and_the_wait(farm):
         assert text(await ours.call_tool("once", {"name": "next"})).startswith("next by")
 
 
+async def test_a_redis_that_drops_its_scripts_and_connections_costs_no_call(farm):
+    async with client_of(farm.web()) as ours:
+        db = farm.cluster.db
+        for upset in (db.ping, db.script_flush, lambda: db.client_kill_filter(_type="normal")):
+            upset()
+            results = await asyncio.gather(*(ours.call_tool("once") for _ in range(5)))
+            assert not any(result.is_error for result in results)
+    assert len(farm.noted("began")) == 15
+
+
 async def test_a_full_redis_refuses_new_tasks_and_lets_running_ones_end(farm):
     web, doomed = farm.web(), farm.web()
     async with client_of(web) as ours, client_of(doomed) as theirs:
