@@ -66,6 +66,11 @@ def bus_message(op: Op, sender: str, payload: Object) -> bytes:
     return framing.encode({"op": op, "from": sender, **payload})
 
 
+def outage(holds: str, cause: Exception) -> Refusal:
+    logger.debug("Redis failed: %r", cause)
+    return unavailable(f"Redis, which holds the {holds}, is unavailable")
+
+
 def _connect(url: str, most: int, **options: Any) -> Any:
     pool = BlockingConnectionPool.from_url(
         url,
@@ -94,8 +99,7 @@ class Database:
             async with asyncio.timeout(seconds):
                 yield self.client
         except (RedisError, OSError) as error:
-            logger.debug("Redis failed: %r", error)
-            raise unavailable(f"Redis, which holds the {holds}, is unavailable") from None
+            raise outage(holds, error) from None
 
     async def aclose(self) -> None:
         await self.dedicated.aclose()

@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, TypeAlias
 
-from redis.exceptions import NoScriptError, ResponseError
+from redis.exceptions import NoScriptError, RedisError, ResponseError
 
-from mcpwire._backends.redis import TIMEOUT, Database
+from mcpwire._backends.redis import TIMEOUT, Database, outage
 from mcpwire._log import logger
 from mcpwire._protocol import framing
 from mcpwire._protocol.codes import shutting_down, unavailable
@@ -42,6 +42,8 @@ class Scripts:
         self.closed = False
         self._waiting: deque[_Script] = deque()
         self._sender: asyncio.Task[None] | None = None
+        self._idle: asyncio.Future[None] | None = None
+        self._loop = asyncio.get_running_loop()
         # Kept, since taking one from the pool costs more than a round trip. The pool closes it.
         self._connection: Any = None
         self._last_refusal = ""
@@ -59,15 +61,20 @@ class Scripts:
             raise shutting_down()
         given = framing.encode(values)
         size = len(given) + len(payload) + reads
-        reply: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        reply: asyncio.Future[Any] = self._loop.create_future()
         self._waiting.append(_Script(script, (b"1", key, given, payload), size, reply))
         if self._sender is None or self._sender.done():
-            self._sender = self._spawn(self._send_all())
+            self._sender = self._spawn(self._keep_sending())
+        elif self._idle is not None and not self._idle.done():
+            self._idle.set_result(None)
         return await reply
 
-    async def _send_all(self) -> None:
+    async def _keep_sending(self) -> None:
         waiting = self._waiting
-        while waiting:
+        while True:
+            while not waiting:
+                self._idle = self._loop.create_future()
+                await self._idle
             batch, size = list[_Script](), 0
             while waiting and size < _BATCH_BYTES and len(batch) < _BATCH_LENGTH:
                 batch.append(waiting.popleft())
@@ -75,19 +82,19 @@ class Scripts:
             seconds, began = TIMEOUT + size // _BATCH_BYTES, time.monotonic()
             was_open = self._connection is not None and self._connection.is_connected
             try:
-                async with self._database.reach(self._holds, seconds):
+                async with asyncio.timeout(seconds):
                     await self._send(batch)
-            except MCPError as error:
+            except (RedisError, OSError) as error:
                 waiting.extendleft(each for each in reversed(batch) if not each.reply.done())
                 late = time.monotonic() - began - seconds
                 # Redis may have closed the connection while it was idle.
                 if not (late > _LATE_SECONDS or (was_open and late < -_LATE_SECONDS)):
                     self._fail_all(error)
 
-    def _fail_all(self, error: MCPError) -> None:
+    def _fail_all(self, error: Exception) -> None:
         while self._waiting:
             if not (reply := self._waiting.popleft().reply).done():
-                reply.set_exception(unavailable(error.message))
+                reply.set_exception(outage(self._holds, error))
 
     async def _send(self, batch: list[_Script]) -> None:
         if self._connection is None:

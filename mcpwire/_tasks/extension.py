@@ -7,7 +7,7 @@ import secrets
 import time
 import weakref
 from collections.abc import Awaitable
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 
 from mcpwire._backends.tasks import MemoryTasks, Task
 from mcpwire._protocol import framing, tasks
@@ -34,6 +34,7 @@ from mcpwire.errors import MCPError
 
 # Hexadecimal, so that none looks like an option on a command line.
 _ID = re.compile(r"[0-9a-f]{32}")
+_share_of = lru_cache(maxsize=1024)(fingerprint)
 
 
 class _Accepted(Passed):
@@ -153,7 +154,7 @@ class Tasks:
             tool=tool.key,
             owner=request.caller.identity,
             scopes=sorted(tool.placement.scopes),
-            share=fingerprint(request.counted_as),
+            share=_share_of(request.counted_as),
             # Memory ends with the only worker.
             retries=tool.retries if request.runtime.database else 0,
             created=now,

@@ -117,12 +117,13 @@ def as_sent(task: Task, ttl: float) -> Object:
     else:
         # It does not expire while it is unfinished, so a client is always told of time to spare.
         lifetime = ttl * (1 + max(0, 2 * (time.time() - task.created)) // ttl)
+    created = iso_time(task.created)
     sent = {
         "taskId": task.id,
         "status": "input_required" if task.questions else task.status,
         "statusMessage": task.message,
-        "createdAt": iso_time(task.created),
-        "lastUpdatedAt": iso_time(task.updated),
+        "createdAt": created,
+        "lastUpdatedAt": created if task.updated == task.created else iso_time(task.updated),
         "ttlMs": int(lifetime * 1000),
         "pollIntervalMs": _POLL_MS,
         "inputRequests": task.questions or None,

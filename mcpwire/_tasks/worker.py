@@ -79,7 +79,9 @@ class Worker:
         if self._running[task.share] >= self._limits.max_running_tasks_per_caller:
             # Its caller's lanes were passed over.
             self._may_have_work = True
-        self._running -= Counter([task.share])
+        self._running[task.share] -= 1
+        if not self._running[task.share]:
+            del self._running[task.share]
         if self._may_have_work:
             self.wake()
 
