@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, TypeAlias
 
-from redis.exceptions import NoScriptError, RedisError, ResponseError
+from redis.exceptions import NoScriptError, ResponseError
 
 from mcpwire._backends.redis import TIMEOUT, Database, outage
 from mcpwire._log import logger
@@ -84,7 +84,7 @@ class Scripts:
             try:
                 async with asyncio.timeout(seconds):
                     await self._send(batch)
-            except (RedisError, OSError) as error:
+            except Exception as error:
                 waiting.extendleft(each for each in reversed(batch) if not each.reply.done())
                 late = time.monotonic() - began - seconds
                 # Redis may have closed the connection while it was idle.
