@@ -78,8 +78,8 @@ def call(
     async def wait_for(task: TaskHandle) -> types.CallToolResult:
         timeout = connection["timeout"]
         try:
-            waiting = task.result(meter.show, status_callback=meter.show_status)
-            return await asyncio.wait_for(waiting, timeout)
+            async with asyncio.timeout(timeout):
+                return await task.result(meter.show, status_callback=meter.show_status)
         except (asyncio.CancelledError, TimeoutError) as error:
             # One that was only returned to goes on.
             if task_id is None:

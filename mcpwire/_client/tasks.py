@@ -98,7 +98,9 @@ class Waiter(Ear):
             pause = min(pause, max(_FIRST_LONG_POLL, time.monotonic() - self._began))
         pause = max(pause, _POLL_BESIDE_PUSH if self._pushed else _SHORTEST_POLL)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._stirred.wait(), min(pause, _OUTAGE_SECONDS))
+            # Not `wait_for`, which in Python 3.11 drops a cancellation that comes with the news.
+            async with asyncio.timeout(min(pause, _OUTAGE_SECONDS)):
+                await self._stirred.wait()
         is_quiet = not self._stirred.is_set()
         self._stirred.clear()
         return is_quiet

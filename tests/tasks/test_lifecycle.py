@@ -210,6 +210,26 @@ async def test_cancelling(storage):
     assert server.seen == ["began", "cancelled", "began"]
 
 
+@pytest.mark.parametrize("turns", range(24))
+async def test_a_cancellation_that_comes_with_a_notice_ends_the_wait(turns):
+    server, go = Server("jobs"), asyncio.Event()
+
+    @server.tool(task=True)
+    async def job(ctx: Context) -> None:
+        await go.wait()
+        await asyncio.gather(ctx.report_progress(1), asyncio.Event().wait())
+
+    async with Client(server) as ours:
+        waiting = asyncio.create_task((await ours.start_tool("job")).result())
+        await asyncio.sleep(0.02)
+        go.set()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        waiting.cancel()
+        await asyncio.wait([waiting], timeout=5)
+        assert waiting.cancelled()
+
+
 async def test_leaving_call_tool_cancels_its_task_and_leaving_a_handle_does_not():
     server = make()
     async with Client(server) as ours:

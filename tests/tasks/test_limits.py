@@ -1,14 +1,16 @@
 """Each stated bound on tasks, in memory and on Redis."""
 
 import asyncio
+import re
 import threading
 
 import pytest
 
 from mcpwire import Client, Context, Limits, MCPError, Server
-from tests.deployment.peers import http, stateless
+from tests.deployment.peers import client, http, stateless
 from tests.support import PATIENCE, serving, until
-from tests.tasks.support import DECLARED, outcome, reaches, text
+from tests.tasks.app import Sure
+from tests.tasks.support import DECLARED, outcome, reaches, text, yes
 from tests.tasks.test_callers import caller
 
 pytestmark = pytest.mark.anyio
@@ -180,3 +182,36 @@ async def test_a_flood_of_progress_is_stored_a_few_times_and_ends_on_the_last(cl
     [key] = cluster.db.keys("*:task:*")
     assert int(cluster.db.hget(key, "revision")) < 1000
     assert steps[-1][:2] == (10_000, 10_000) and len(steps[-1][2]) == 1024
+
+
+async def test_a_listener_that_does_not_read_gets_the_latest_state_and_not_every_one():
+    server, go = Server("jobs"), asyncio.Event()
+
+    @server.tool(task=True)
+    async def chatter(ctx: Context) -> None:
+        await go.wait()
+        # Each notice repeats this open question.
+        asking = asyncio.create_task(ctx.elicit("x" * 1_000_000, Sure))
+        for step in range(60):
+            await ctx.report_progress(step)
+            await asyncio.sleep(0.06)
+        asking.cancel()
+
+    async with (
+        serving(server.asgi()) as address,
+        http(base_url=f"http://{address}") as web,
+        client("http", address, elicitation_callback=yes) as ours,
+    ):
+        task = await ours.start_tool("chatter")
+        wanted = {"notifications": {"taskIds": [task.id]}} | DECLARED
+        listen = stateless("subscriptions/listen", wanted)
+        async with web.stream("POST", "/mcp", **listen) as response:
+            go.set()
+            await asyncio.sleep(3)
+            await reaches(task, "completed")
+            statuses = []
+            async for line in response.aiter_lines():
+                statuses += re.findall(r'"status":"(\w+)"', line)
+                if statuses[-1:] == ["completed"]:
+                    break
+    assert "input_required" in statuses and len(statuses) < 40

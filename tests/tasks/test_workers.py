@@ -265,6 +265,20 @@ async def test_a_stale_run_cannot_overwrite_a_result(farm):
     assert before[1].result["content"][0]["text"] == by("again", heir)
 
 
+async def test_a_redis_that_restarts_with_its_data_costs_no_task(farm):
+    web, worker = farm.web("--no-tasks"), await farm.worker(MCPWIRE_MAX_RUNNING_TASKS="1")
+    async with client_of(web) as ours:
+        running, queued = await gated(ours, "once", "runs"), await gated(ours, "once", "waits")
+        await reaches(running, lambda task: task.status_message == "Halfway")
+        farm.cluster.db.save()
+        with farm.cluster.outage("killed"):
+            await asyncio.sleep(1.5 * LEASE)
+        await asyncio.sleep(LEASE)
+        farm.open("go")
+        results = [await outcome(each) for each in (running, queued)]
+    assert results == [by("runs", worker), by("waits", worker)] and len(farm.noted("began")) == 2
+
+
 async def test_a_redis_that_lost_its_data_ends_the_run_and_the_wait(farm):
     async with client_of(farm.web()) as ours:
         waiting = asyncio.create_task(outcome(await gated(ours, "once", "lost")))
