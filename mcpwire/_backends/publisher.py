@@ -8,12 +8,10 @@ import secrets
 import threading
 import time
 
-from redis import Redis, RedisError
-from redis.backoff import NoBackoff
-from redis.retry import Retry
+from redis import RedisError
 
 from mcpwire._backends.bus import Op
-from mcpwire._backends.redis import TIMEOUT, Names, bus_message
+from mcpwire._backends.redis import TIMEOUT, Names, blocking_client, bus_message
 from mcpwire._log import logger
 
 # Past this many unsent topics, one notice that everything may have changed stands for them all.
@@ -25,9 +23,7 @@ class Publisher:
     """Unsent topics merge, and are kept until Redis has taken them."""
 
     def __init__(self, url: str, server_name: str) -> None:
-        self._redis = Redis.from_url(
-            url, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT, retry=Retry(NoBackoff(), 1)
-        )
+        self._redis = blocking_client(url, retries=1)
         self._channel = Names(server_name, self._redis.connection_pool).everyone
         self._reset()
         atexit.register(self.flush_at_exit)

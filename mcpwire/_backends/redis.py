@@ -8,10 +8,12 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from typing import Any
 from urllib.parse import quote
 
+from redis import Redis as BlockingRedis
 from redis import RedisError
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
+from redis.retry import Retry as BlockingRetry
 
 from mcpwire._backends.bus import Bus, NodeGone, Op
 from mcpwire._backends.sessions import Changes, Record
@@ -83,6 +85,14 @@ def _connect(url: str, most: int, **options: Any) -> Any:
     # An app's own URL may ask for text, and the URL wins over an argument.
     pool.connection_kwargs["decode_responses"] = False
     return Redis.from_pool(pool)
+
+
+def blocking_client(url: str, retries: int = 0) -> Any:
+    """For a thread, or a program that serves nothing."""
+    retry = BlockingRetry(NoBackoff(), retries)
+    return BlockingRedis.from_url(
+        url, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT, retry=retry
+    )
 
 
 class Database:

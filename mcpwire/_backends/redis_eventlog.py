@@ -9,11 +9,9 @@ from collections import deque
 from typing import Any
 
 import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
 from mcpwire._backends.eventlog import CURSOR_FORMAT, PAGE_BYTES, PAGE_LENGTH, Log, Page, Record
-from mcpwire._backends.redis import TIMEOUT, Database, Names
+from mcpwire._backends.redis import TIMEOUT, Database, Names, blocking_client
 from mcpwire._session.settings import Limits
 
 _ENTRY_ID = re.compile(r"[0-9]{1,15}-[0-9]{1,15}")
@@ -150,9 +148,7 @@ class BlockingWriter:
     """Appends from any thread, or from a program that serves nothing."""
 
     def __init__(self, url: str, server_name: str, limits: Limits) -> None:
-        client = redis.Redis.from_url(
-            url, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT, retry=Retry(NoBackoff(), 0)
-        )
+        client = blocking_client(url)
         weakref.finalize(self, client.close)
         self._names = Names(server_name, client.connection_pool)
         self._append = client.register_script(_APPEND)

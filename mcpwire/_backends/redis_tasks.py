@@ -4,14 +4,11 @@ import contextlib
 import threading
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
 
 import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
 from mcpwire._backends.bus import Op
-from mcpwire._backends.redis import TIMEOUT, Database, bus_message
+from mcpwire._backends.redis import Database, blocking_client, bus_message
 from mcpwire._backends.redis_scripts import Scripts, Spawn
 from mcpwire._backends.tasks import RECORD_BYTES, Task, TaskStore
 from mcpwire._protocol import framing
@@ -215,17 +212,21 @@ class RedisTasks(TaskStore):
     async def load(self, task_id: str, *, whole: bool = False) -> Task | None:
         if (task := self._just_ended.get(task_id)) and not self._has_expired(task):
             return task
-        size, state, response = await self._read(task_id, "response", _SMALL_BYTES if whole else 0)
-        if whole and size > _SMALL_BYTES:
-            _, state, response = await self._read(task_id, "response", size)
+        state, response = await self._read(task_id, "response", whole=whole)
         return None if state is None else Task.decoded(state, response)
 
     async def call_of(self, task: Task) -> bytes | None:
-        size, _, call = await self._read(task.id, "call", _SMALL_BYTES)
-        return call or (size and (await self._read(task.id, "call", size))[2]) or None
+        return (await self._read(task.id, "call", whole=True))[1] or None
 
-    async def _read(self, task_id: str, field: str, most: int) -> Any:
-        return await self._run(_LOAD, f"{self._base}task:{task_id}", field, most, reads=most)
+    async def _read(
+        self, task_id: str, field: str, *, whole: bool
+    ) -> tuple[bytes | None, bytes | None]:
+        """The state and one field. A large field is read again, with time to suit its size."""
+        key, most = f"{self._base}task:{task_id}", _SMALL_BYTES if whole else 0
+        size, state, value = await self._run(_LOAD, key, field, most, reads=most)
+        if whole and size > most:
+            _, state, value = await self._run(_LOAD, key, field, size, reads=size)
+        return state, value
 
     async def follow(self, task_id: str) -> None:
         await self._run(_FOLLOW, f"{self._base}task:{task_id}")
@@ -273,9 +274,8 @@ class RedisTasks(TaskStore):
 
     def _renew(self) -> None:
         """In a thread, so that a function which blocks the event loop keeps its task."""
-        lease, retry = self._limits.task_lease, Retry(NoBackoff(), 0)
-        timeouts = {"socket_timeout": TIMEOUT, "socket_connect_timeout": TIMEOUT}
-        with redis.Redis.from_url(self._url, retry=retry, **timeouts) as client:
+        lease = self._limits.task_lease
+        with blocking_client(self._url) as client:
             while not self._closed.wait(lease / 10):
                 if entries := {run: _entry(task) for run, task in self._leased.copy().items()}:
                     # The bus has logged that Redis is down.

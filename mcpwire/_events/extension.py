@@ -71,11 +71,9 @@ class Events:
 
     def _offer(self) -> None:
         handlers, pushes = self._definition.handlers, self._definition.pushes
-        if taken := sorted(handlers.methods.keys() & EVENT_METHODS):
-            raise ValueError(f"the server has a handler of its own for {taken[0]}")
         own = (self._list, self._poll, self._stream, self._subscribe, self._unsubscribe)
-        for method, handler in zip(EVENT_METHODS, own, strict=True):
-            handlers.methods[method] = partial(_checked, handler)
+        checked = (partial(_checked, handler) for handler in own)
+        handlers.extend(dict(zip(EVENT_METHODS, checked, strict=True)))
         handlers.declare(events.capabilities({"listChanged": pushes}))
         handlers.extension_lists.append("events")
         handlers.catalogs["events"] = self._catalog

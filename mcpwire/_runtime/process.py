@@ -118,14 +118,13 @@ def leaving_what_is_stuck(loop: asyncio.AbstractEventLoop, *, own: bool) -> Iter
 
 
 @contextlib.contextmanager
-def draining_at(runtime: Runtime, *numbers: int) -> Iterator[None]:
+def draining_at(runtime: Runtime, number: int) -> Iterator[None]:
     """For a server that has no ASGI server around it."""
     with contextlib.ExitStack() as stack:
         # Windows has no such handlers, and only the main thread can take a signal.
         with contextlib.suppress(NotImplementedError, RuntimeError, ValueError):
-            for number in numbers:
-                runtime.loop.add_signal_handler(number, runtime.drain)
-                stack.callback(runtime.loop.remove_signal_handler, number)
+            runtime.loop.add_signal_handler(number, runtime.drain)
+            stack.callback(runtime.loop.remove_signal_handler, number)
         yield
 
 

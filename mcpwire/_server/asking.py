@@ -108,7 +108,7 @@ class RoundChannel(Channel):
         if not request.row.asks:
             during = request.method
             raise RuntimeError(f"A stateless client cannot be asked anything during {during}")
-        params = {name: value for name, value in params.items() if name != "elicitationId"}
+        params = without_elicitation_id(params)
         if (answer := self.open_round(request).answer_to(method, params, key)) is not None:
             return answer
         loop = asyncio.get_running_loop()
@@ -153,6 +153,11 @@ def _binding(request: Request) -> str:
     return fingerprint(
         request.runtime.name, request.caller.token_identity, method, subject, arguments
     )
+
+
+def without_elicitation_id(params: Object) -> Object:
+    """A round and a task must agree on this, so that an answer to one counts in the other."""
+    return {name: value for name, value in params.items() if name != "elicitationId"}
 
 
 def key_for(question: str) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from pydantic import ValidationError
@@ -58,6 +58,12 @@ class Handlers:
         # Lies around all of the middleware.
         self.around: Callable[[Handler, Request], Awaitable[Object]] | None = None
         self.follow_tasks: FollowTasks | None = None
+
+    def extend(self, methods: Mapping[str, Handler]) -> None:
+        """Adds an extension's methods, unless the program answers one of them itself."""
+        if taken := sorted(self.methods.keys() & methods):
+            raise ValueError(f"the server has a handler of its own for {taken[0]}")
+        self.methods |= methods
 
     def declare(self, capabilities: Object) -> None:
         for name, declared in capabilities.items():

@@ -55,9 +55,8 @@ class Tasks:
 
     def offer(self) -> None:
         handlers, runtimes = self._definition.handlers, self._runtimes
-        if taken := sorted(handlers.methods.keys() & TASK_METHODS):
-            raise ValueError(f"the server has a handler of its own for {taken[0]}")
-        handlers.methods |= zip(TASK_METHODS, (self._get, self._update, self._cancel), strict=True)
+        own = (self._get, self._update, self._cancel)
+        handlers.extend(dict(zip(TASK_METHODS, own, strict=True)))
         handlers.methods["tools/call"] = self._call
         handlers.declare(tasks.CAPABILITY)
         handlers.around, handlers.follow_tasks = self._around, self._follow

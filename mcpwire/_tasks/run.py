@@ -13,7 +13,7 @@ from mcpwire._protocol import framing
 from mcpwire._protocol.codes import Refusal, over_limit
 from mcpwire._protocol.framing import Object
 from mcpwire._runtime.session import Session
-from mcpwire._server.asking import key_for, unanswered
+from mcpwire._server.asking import key_for, unanswered, without_elicitation_id
 from mcpwire._server.request import Channel, Request
 from mcpwire._server.sealing import fingerprint
 from mcpwire._session.peer import Call
@@ -170,7 +170,7 @@ class Run(Session):
 
     async def ask(self, method: str, params: Object, key: str | None) -> Object:
         """The answer that a round or an earlier run got to the same question is used again."""
-        params = {name: value for name, value in params.items() if name != "elicitationId"}
+        params = without_elicitation_id(params)
         question = fingerprint(method, params)
         name = key or key_for(question)
         self._seen[name] += 1
