@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import threading
+import time
+from itertools import pairwise
 
 import anyio
 import pytest
@@ -365,6 +367,68 @@ async def test_the_client_waits_for_a_task_that_a_program_keeps_by_itself(last, 
 
     async with serving(server.asgi()) as address, client("http", address) as ours:
         assert said in str(await outcome(await ours.start_tool("any")))
+
+
+async def test_a_long_poll_interval_is_reached_by_doubling():
+    server, polls = Server("own", extensions={EXTENSION: {}}), []
+
+    @server.method("tasks/get")
+    async def get(ctx):
+        polls.append(time.monotonic())
+        if len(polls) < 5:
+            return {"status": "working", "pollIntervalMs": 3_600_000}
+        return {"status": "completed", "result": {"content": [{"type": "text", "text": "ok"}]}}
+
+    async with Client(server) as ours:
+        assert await outcome(ours.task("any")) == "ok"
+    assert all(
+        b - a >= least for (a, b), least in zip(pairwise(polls), (0.2, 0.2, 0.4, 0.9), strict=True)
+    )
+
+
+async def test_a_handle_tells_of_progress_and_of_each_status():
+    server, steps, statuses = make(limits=Limits(max_running_tasks=1)), [], []
+    async with Client(server) as ours:
+        await ours.start_tool("work", {"wait": True})
+        task = await ours.start_tool("work", progress_callback=lambda *step: steps.append(step))
+        waiting = asyncio.create_task(task.result(status_callback=statuses.append))
+        await until(lambda: statuses)
+        server.go.set()
+        await waiting
+    assert (statuses[0].status_message, statuses[-1].status) == (
+        "Waiting for a worker",
+        "completed",
+    )
+    assert steps[-1] == (3, 3, None)
+
+
+async def test_a_callback_that_fails_cancels_the_task_of_call_tool():
+    server, ids = Server("jobs"), []
+
+    @server.tool(task=True)
+    async def ask(ctx: Context) -> None:
+        ids.append(ctx.task_id)
+        await ctx.elicit("Sure?", Sure)
+
+    async with Client(server, elicitation_callback=lambda *_: 1 / 0) as ours:
+        with pytest.raises(ZeroDivisionError):
+            await ours.call_tool("ask")
+        assert (await ours.task(ids[0]).status()).status == "cancelled"
+
+
+async def test_a_timeout_does_not_count_the_time_in_the_queue(storage):
+    server = make(limits=Limits(max_running_tasks=1), **storage)
+
+    @server.tool(task=True, timeout=0.5)
+    async def quick() -> str:
+        return "in time"
+
+    async with Client(server) as ours:
+        await ours.start_tool("work", {"wait": True})
+        task = await ours.start_tool("quick")
+        await asyncio.sleep(0.7)
+        server.go.set()
+        assert await outcome(task) == "in time"
 
 
 async def test_the_client_gives_up_on_a_server_that_cannot_answer_a_poll():

@@ -71,6 +71,20 @@ async def test_a_callers_share_and_the_queue_refuse_until_there_is_room(storage)
     assert queue.value.data == {"limit": "max_queued_tasks", "value": 2}
 
 
+async def test_anonymous_callers_are_counted_by_address(storage):
+    call = stateless("tools/call", {"name": "job"} | DECLARED)
+    server = make(storage, max_tasks_per_caller=1)
+    async with serving(server.asgi()) as address, http(base_url=f"http://{address}") as web:
+        statuses = []
+        for origin in ("127.0.0.2", "127.0.0.2", "127.0.0.3"):
+            headers = call["headers"] | {"X-Forwarded-For": origin}
+            statuses.append(
+                (await web.post("/mcp", json=call["json"], headers=headers)).status_code
+            )
+        server.go.set()
+    assert statuses == [200, 429, 200]
+
+
 async def test_a_burst_does_not_pass_the_limits(storage):
     server = make(storage, max_running_tasks=5, max_queued_tasks=20)
     call = {"name": "job"} | DECLARED

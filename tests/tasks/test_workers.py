@@ -6,10 +6,11 @@ import time
 
 import pytest
 
-from mcpwire import Client, MCPError
+from mcpwire import Client, MCPError, Server
 from tests.deployment.cluster import kill
 from tests.deployment.peers import Peer, client
 from tests.support import MCPWIRE, free_port, launched, until
+from tests.tasks import app
 from tests.tasks.support import (
     APP,
     DECLARED,
@@ -223,8 +224,9 @@ async def test_a_pause_of_redis_longer_than_the_lease_costs_no_task(farm):
     assert len(farm.noted("began")) == 3
 
 
-async def test_a_worker_that_is_briefly_cut_off_keeps_its_tasks_and_hears_what_it_missed(farm):
-    farm.variables["MCPWIRE_TASK_LEASE"] = "12"
+@pytest.mark.timeout(120)
+async def test_a_worker_that_is_cut_off_for_14_s_keeps_its_tasks_and_hears_what_it_missed(farm):
+    del farm.variables["MCPWIRE_TASK_LEASE"]
     web = farm.web("--no-tasks")
     async with cable(farm.cluster.port) as (port, works), client_of(web) as ours:
         worker = await farm.worker(MCPWIRE_REDIS=f"redis://127.0.0.1:{port}")
@@ -237,7 +239,7 @@ async def test_a_worker_that_is_briefly_cut_off_keeps_its_tasks_and_hears_what_i
         works.clear()
         farm.open("go")
         await dropped.cancel()
-        await asyncio.sleep(7.5)
+        await asyncio.sleep(14)
         works.set()
         assert await outcome(kept) == by("kept", worker)
         await until(lambda: farm.noted("cancelled", "x"))
@@ -325,6 +327,16 @@ async def test_a_worker_leaves_the_tools_that_it_lacks_and_a_launched_server_all
             await asyncio.sleep(LEASE / 3)
         assert (await other.status()).status_message == "Waiting for a worker"
         assert await asyncio.gather(outcome(other), farm.worker()) and farm.noted("ended", "other")
+
+
+async def test_a_script_that_runs_no_tasks_can_start_one_and_leave(farm):
+    script = Server("jobs", redis=farm.cluster.url, run_tasks=False)
+    script.add_tool(app.once, task=True)
+    async with Client(script) as brief:
+        task = await brief.start_tool("once", {"name": "later"})
+    web = farm.web()
+    async with client_of(web) as ours:
+        assert await outcome(ours.task(task.id)) == by("later", web)
 
 
 async def test_a_server_starts_while_redis_is_down_and_then_takes_the_queue(farm):
