@@ -1,17 +1,12 @@
 """Bearer tokens: what a server learns from one, and the ways to check one."""
 
-import asyncio
-import contextlib
 import hmac
-import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from mcpwire._log import logger
-from mcpwire._protocol import framing
-from mcpwire._protocol.codes import unavailable
 
 __all__ = ["AccessToken", "AuthSettings", "JWTVerifier", "StaticToken", "TokenVerifier"]
 
@@ -44,12 +39,16 @@ class TokenVerifier(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class AuthSettings:
-    """What the protected-resource metadata says, and the scopes that every request needs."""
+    """What the protected-resource metadata says, and the scopes that every request needs.
+
+    Clients are told each scope with `scope_prefix` before it. The server's code leaves it off.
+    """
 
     issuer_url: str | None = None
     resource_server_url: str | None = None
     required_scopes: Sequence[str] = ()
     scopes_supported: Sequence[str] = ()
+    scope_prefix: str = ""
 
     def __post_init__(self) -> None:
         _split(self, "required_scopes")
@@ -69,12 +68,15 @@ class StaticToken:
         return self._access if matches else None
 
 
-class _UnknownKey(Exception):
-    pass
+def _several(given: str | Sequence[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
 
 
 class JWTVerifier:
     """Accepts JWTs signed by a key at `jwks_url`, from `issuer`, for `audience`, until expiry.
+
+    With `allowed_clients`, a token must be from one of those clients, and may then lack `aud`.
+    `token_type` must be its `typ` or `token_use`. Its scopes are all that is in `scope_claims`.
 
     Keys are fetched again after `cache_seconds`, and when no known key signed a token, but no
     sooner than `refetch_seconds` after the last try.
@@ -88,96 +90,47 @@ class JWTVerifier:
         audience: str | Sequence[str],
         cache_seconds: float = 300,
         refetch_seconds: float = 1,
+        allowed_clients: str | Sequence[str] | None = None,
+        token_type: str | None = None,
+        scope_claims: str | Sequence[str] | None = None,
     ) -> None:
         try:
-            import jwt
+            from mcpwire import _jwt
         except ImportError:
             raise ImportError("JWTVerifier needs mcpwire's extra 'auth' (PyJWT)") from None
-        # PyJWT takes None, as from an unset variable, to mean that any issuer will do.
-        if not (jwks_url and issuer and audience):
+        # An unset variable gives None or "", which would match a token that lacks the claim.
+        if not (jwks_url and issuer and audience and any(_several(audience))):
             raise ValueError("JWTVerifier needs a jwks_url, an issuer and an audience")
+        clients = None if allowed_clients is None else _several(allowed_clients)
+        if clients is not None and not (clients and all(clients)):
+            raise ValueError("allowed_clients needs at least one client id, and no empty one")
         self.issuer = issuer
-        self._jwks_url = jwks_url
-        self._audience = audience
-        self._cache_seconds = cache_seconds
-        self._refetch_seconds = refetch_seconds
-        self._keys: list[jwt.PyJWK] | None = None
-        self._tried_at = -math.inf
-        self._fetch: asyncio.Task[None] | None = None
+        self.audience = tuple(filter(None, _several(audience)))
+        self._scope_claims = None if scope_claims is None else _several(scope_claims)
+        self._keys = _jwt.Keys(jwks_url, cache_seconds, refetch_seconds)
+        self._checks = _jwt.Checks(_several(issuer), self.audience, clients, token_type)
+        self._warnings = _jwt.Warnings()
 
     async def verify_token(self, token: str) -> AccessToken | None:
-        import jwt
+        from mcpwire import _jwt
 
         try:
-            key_id = jwt.get_unverified_header(token).get("kid")
-        except jwt.PyJWTError:
+            header, claims = await self._keys.open(token)
+            self._checks.require(header, claims)
+            expiry = _jwt.time_in(claims, "exp")
+        except _jwt.Refused as refused:
+            self._warnings.log(refused)
             return None
-        if time.monotonic() - self._tried_at < self._cache_seconds:
-            with contextlib.suppress(_UnknownKey):
-                return self._check(token, key_id)
-        await asyncio.shield(self._refresh())
-        if self._keys is None:
-            raise unavailable("The keys that sign access tokens could not be fetched")
-        with contextlib.suppress(_UnknownKey):
-            return self._check(token, key_id)
-        return None
-
-    def _check(self, token: str, key_id: str | None) -> AccessToken | None:
-        import jwt
-
-        for key in self._keys or ():
-            if key_id not in (None, key.key_id):
-                continue
-            try:
-                claims = jwt.decode(
-                    token,
-                    key,
-                    algorithms=[key.algorithm_name],
-                    issuer=self.issuer,
-                    audience=self._audience,
-                    # An issuer's clock may be a moment ahead of ours.
-                    options={"require": ["exp", "iss", "aud"], "verify_iat": False},
-                )
-            except (jwt.InvalidSignatureError, jwt.InvalidAlgorithmError):
-                continue
-            except jwt.PyJWTError as error:
-                logger.debug("Refused a token: %s", type(error).__name__)
-                return None
-            return _from_claims(token, claims)
-        raise _UnknownKey
-
-    def _refresh(self) -> "asyncio.Task[None]":
-        fetch = self._fetch
-        if fetch is None or fetch.done() or fetch.get_loop() is not asyncio.get_running_loop():
-            fetch = self._fetch = asyncio.create_task(self._fetch_keys())
-        return fetch
-
-    async def _fetch_keys(self) -> None:
-        import httpx2
-        import jwt
-
-        # Waiting, not refusing, lets a fresh key in while made-up ids cannot flood the issuer.
-        await asyncio.sleep(max(0, self._tried_at + self._refetch_seconds - time.monotonic()))
-        try:
-            async with httpx2.AsyncClient(timeout=5) as http:
-                response = (await http.get(self._jwks_url)).raise_for_status()
-            published = framing.decode(response.content)["keys"]
-            keys = jwt.PyJWKSet(published).keys if published != [] else []
-        except Exception as error:
-            logger.warning("Could not fetch the keys at %s: %r", self._jwks_url, error)
-        else:
-            # A published symmetric key would let anyone sign.
-            self._keys = [k for k in keys if k.key_type != "oct" and k.public_key_use != "enc"]
-        self._tried_at = time.monotonic()
-
-
-def _from_claims(token: str, claims: dict[str, Any]) -> AccessToken:
-    scopes = claims.get("scope") or claims.get("scp") or ()
-    return AccessToken(
-        token=token,
-        client_id=str(claims.get("client_id") or claims.get("azp") or ""),
-        subject=claims.get("sub"),
-        scopes=scopes if isinstance(scopes, str) else tuple(scopes),
-        expires_at=float(claims["exp"]),
-        claims=claims,
-    )
+        if expiry <= time.time():
+            logger.debug("Refused a token: it has expired")
+            return None
+        if (names := self._scope_claims) is None:
+            names = ("scope" if claims.get("scope") else "scp",)
+        return AccessToken(
+            token=token,
+            client_id=_jwt.client_of(claims),
+            subject=claims.get("sub"),
+            scopes=tuple(scope for name in names for scope in _jwt.scopes_in(claims.get(name))),
+            expires_at=expiry,
+            claims=claims,
+        )

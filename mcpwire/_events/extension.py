@@ -199,7 +199,7 @@ class Events:
     async def _admit(self, request: Request, mode: str) -> Selection:
         kind = await self._named(request)
         if not await self._catalog.usable(kind, request):
-            refusal = InsufficientScope(kind.placement.scopes)
+            refusal = InsufficientScope(kind.placement.scopes, request.runtime.settings)
             refusal.code = events.FORBIDDEN
             raise refusal
         if mode not in self._modes(kind, request):

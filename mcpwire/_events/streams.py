@@ -154,7 +154,7 @@ async def _verify_again(request: Request) -> None:
             token = await verifier.verify_token(bearer_in(source.headers))
         if token is None:
             raise MCPError(events.FORBIDDEN, "The token is no longer valid")
-        source.identify(token)
+        source.identify(request.runtime.settings.with_short_scopes(token))
     if source.still_welcome is not None and not await source.still_welcome(source):
         raise MCPError(events.FORBIDDEN, "The app no longer lets this caller in")
     request.source, request.caller, request.memory = source, source.caller, None

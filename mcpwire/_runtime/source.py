@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from mcpwire._protocol import framing
 from mcpwire._protocol.codes import FORBIDDEN, Refusal
 from mcpwire._protocol.headers import Headers
+from mcpwire._session.settings import Settings
 from mcpwire.auth import AccessToken
 
 
@@ -71,7 +72,8 @@ class Trusted(Source):
 
 
 class InsufficientScope(Refusal):
-    def __init__(self, scopes: Collection[str]) -> None:
+    def __init__(self, scopes: Collection[str], settings: Settings) -> None:
         self.scopes = sorted(scopes)
-        message = f"This needs a token with the scopes: {' '.join(self.scopes)}"
-        super().__init__(403, FORBIDDEN, message, {"requiredScopes": self.scopes})
+        to_ask_for = settings.advertised(self.scopes)
+        message = f"This needs a token with the scopes: {' '.join(to_ask_for)}"
+        super().__init__(403, FORBIDDEN, message, {"requiredScopes": to_ask_for})

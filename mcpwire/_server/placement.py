@@ -87,7 +87,7 @@ class Placement:
     def require_scopes(self, request: Request) -> None:
         if not self.has_scopes(request):
             # A better token would open it, so the caller is told which.
-            raise InsufficientScope(self.scopes)
+            raise InsufficientScope(self.scopes, request.runtime.settings)
 
     def without_guards_of(self, variables: Collection[str]) -> "Placement":
         """For a use that has no arguments yet: a completion, or a template's list."""

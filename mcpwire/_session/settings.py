@@ -7,9 +7,11 @@ from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from mcpwire.auth import AuthSettings, JWTVerifier, StaticToken, TokenVerifier
+from mcpwire.auth import AccessToken, AuthSettings, JWTVerifier, StaticToken, TokenVerifier
 
 MIB = 1024 * 1024
+# OpenID Connect's own scopes, which no provider puts under an API's name.
+_OPENID_SCOPES = frozenset({"openid", "profile", "email", "address", "phone", "offline_access"})
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -106,12 +108,28 @@ def _verifier_from_environment() -> TokenVerifier | None:
     if token and jwks_url:
         raise ValueError("MCPWIRE_TOKEN and MCPWIRE_JWKS_URL are both set; choose one")
     issuer, audience = _variable("issuer"), _names("audience")
+    options: dict[str, Any] = {
+        "allowed_clients": _names("allowed_clients"),
+        "token_type": _variable("token_type"),
+        "scope_claims": _names("scope_claims"),
+    }
     # Part of a set-up must not leave the server open.
-    if jwks_url or (not token and (issuer or audience)):
+    if jwks_url or (not token and (issuer or audience or any(options.values()))):
         if not (jwks_url and issuer and audience):
             raise ValueError("JWTs need MCPWIRE_JWKS_URL, MCPWIRE_ISSUER and MCPWIRE_AUDIENCE")
-        return JWTVerifier(jwks_url, issuer=issuer, audience=audience)
+        return JWTVerifier(jwks_url, issuer=issuer, audience=audience, **options)
     return StaticToken(token, scopes=_names("token_scopes") or ()) if token else None
+
+
+def _auth_from_environment() -> AuthSettings:
+    # A scope has no space in it, so OAuth's own way to write several works too.
+    return AuthSettings(
+        issuer_url=_variable("issuer_url"),
+        resource_server_url=_variable("resource_url"),
+        required_scopes=" ".join(_names("required_scopes") or ()),
+        scopes_supported=" ".join(_names("scopes_supported") or ()),
+        scope_prefix=_variable("scope_prefix") or "",
+    )
 
 
 class Settings:
@@ -132,7 +150,10 @@ class Settings:
         auth: AuthSettings | None = options.get("auth")
         if auth is not None and self.verifier is None:
             raise ValueError("auth= needs a token_verifier=, MCPWIRE_TOKEN or MCPWIRE_JWKS_URL")
-        self.auth = auth or AuthSettings(resource_server_url=_variable("resource_url"))
+        self.auth = auth or _auth_from_environment()
+        if self.verifier is None and (self.auth.required_scopes or self.auth.issuer_url):
+            name = "REQUIRED_SCOPES" if self.auth.required_scopes else "ISSUER_URL"
+            raise ValueError(f"MCPWIRE_{name} needs a token verifier, as from MCPWIRE_JWKS_URL")
         self.stateless_http = _flag("stateless_http", options.get("stateless_http"))
         self.run_tasks = _flag("run_tasks", options.get("run_tasks"), default=True)
         self.dependency_overrides: dict[Any, Any] = {}
@@ -141,6 +162,24 @@ class Settings:
         self.guard: Any = None
         # What that app's lifespan yielded, which a request gets from the ASGI server.
         self.app_state: Mapping[str, Any] = {}
+
+    @property
+    def issuer(self) -> str | None:
+        """Where clients sign in by OAuth, if they can."""
+        issuer = self.auth.issuer_url or getattr(self.verifier, "issuer", None)
+        return str(issuer) if issuer else None
+
+    def advertised(self, scopes: Iterable[str]) -> list[str]:
+        """These scopes, by the names that a client must ask its provider for."""
+        prefix = self.auth.scope_prefix
+        names = (each if each in _OPENID_SCOPES else prefix + each for each in scopes)
+        return list(dict.fromkeys(names))
+
+    def with_short_scopes(self, token: AccessToken) -> AccessToken:
+        """Entra ID leaves the prefix out of a token's scopes, and Cognito keeps it."""
+        if not (prefix := self.auth.scope_prefix):
+            return token
+        return replace(token, scopes=tuple(each.removeprefix(prefix) for each in token.scopes))
 
     def narrow_tools(self, allowed: Sequence[str] | None, disallowed: Sequence[str] | None) -> None:
         if allowed is not None:

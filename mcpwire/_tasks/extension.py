@@ -180,7 +180,7 @@ class Tasks:
         if (task := await self._own(request, task_id, whole=whole)) is None:
             raise tasks.not_found(task_id)
         if not request.has_scopes(task.scopes):
-            raise InsufficientScope(task.scopes)
+            raise InsufficientScope(task.scopes, request.runtime.settings)
         await self._admit(request, task)
         return task
 

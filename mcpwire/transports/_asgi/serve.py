@@ -118,7 +118,8 @@ def announce(runtimes: Runtimes, listener: socket.socket, path: str) -> None:
     shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
     base = f"{f'[{shown}]' if ':' in shown else shown}:{port}{path.rstrip('/')}"
     entry: dict[str, Any] = {"type": "http", "url": f"http://{base}"}
-    if runtimes.settings.verifier is not None:
+    # A host that is given a header does not sign in by OAuth.
+    if runtimes.settings.verifier is not None and runtimes.settings.issuer is None:
         entry["headers"] = {"Authorization": "Bearer ${MCPWIRE_TOKEN}"}
     lines = [
         f"Serving {runtimes.name}",

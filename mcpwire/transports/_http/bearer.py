@@ -12,6 +12,7 @@ from mcpwire._runtime.source import InsufficientScope
 from mcpwire._session.settings import Settings
 from mcpwire.auth import AccessToken, TokenVerifier
 from mcpwire.transports._http import HeaderList, HttpRequest
+from mcpwire.transports._http.guard import is_loopback, without_port
 
 WELL_KNOWN = "/.well-known/oauth-protected-resource"
 
@@ -20,7 +21,7 @@ async def authenticate(
     request: HttpRequest, verifier: TokenVerifier, settings: Settings
 ) -> AccessToken:
     if not (value := bearer_in(request.headers)):
-        headers = challenge(request, settings)
+        headers = challenge(request, settings, None, _offered(settings))
         raise Refusal(401, FORBIDDEN, "This server needs a bearer token", headers=headers)
     try:
         token = await verifier.verify_token(value)
@@ -40,13 +41,22 @@ def has_expired(token: AccessToken) -> bool:
 
 def accepted(token: AccessToken | None, request: HttpRequest, settings: Settings) -> AccessToken:
     if token is None or has_expired(token):
-        headers = challenge(request, settings, "invalid_token")
+        headers = challenge(request, settings, "invalid_token", _offered(settings))
         raise Refusal(401, FORBIDDEN, "The token is invalid or has expired", headers=headers)
+    token = settings.with_short_scopes(token)
     if not set(settings.auth.required_scopes) <= set(token.scopes):
-        refusal = InsufficientScope(settings.auth.required_scopes)
+        refusal = InsufficientScope(settings.auth.required_scopes, settings)
         refusal.headers = challenge(request, settings, "insufficient_scope")
         raise refusal
     return token
+
+
+def _offered(settings: Settings) -> list[str]:
+    """What a first sign-in should ask for. A client never sees the tools that need anything else.
+
+    A refresh token is between a client and its issuer, so `offline_access` is not offered.
+    """
+    return [each for each in settings.auth.scopes_supported if each != "offline_access"]
 
 
 def challenge(
@@ -59,7 +69,7 @@ def challenge(
     location = WELL_KNOWN + path if at_root else path + WELL_KNOWN
     fields = {
         "error": error,
-        "scope": " ".join(dict.fromkeys([*settings.auth.required_scopes, *scopes])),
+        "scope": " ".join(settings.advertised([*settings.auth.required_scopes, *scopes])),
         "resource_metadata": f"{resource.scheme}://{resource.netloc}{location}",
     }
     quoted = (f'{key}="{_escape(value)}"' for key, value in fields.items() if value)
@@ -84,19 +94,51 @@ def _endpoint(request: HttpRequest) -> str:
 def resource_url(request: HttpRequest, settings: Settings) -> str:
     if settings.auth.resource_server_url:
         return str(settings.auth.resource_server_url)
-    scheme = "https" if request.location().secure else "http"
+    return _origin(request, settings) + quote(_endpoint(request))
+
+
+def _origin(request: HttpRequest, settings: Settings) -> str:
+    """The scheme and host that the client used, which a proxy may have changed.
+
+    Anyone can send the `X-Forwarded` headers, so they only choose https, or one of our audiences.
+    """
     host = quote(request.headers.get(b"host", b"localhost"), safe=":[]")
-    return f"{scheme}://{host}{quote(_endpoint(request))}"
+    ours = _audience_origins(settings)
+    forwarded = _first(request, b"x-forwarded-host")
+    if _plain(f"https://{forwarded}") in ours:
+        host = forwarded
+    secure, insecure = _plain(f"https://{host}"), _plain(f"http://{host}")
+    # On the developer's own machine, an https audience is only a name.
+    by_audience = secure in ours and insecure not in ours and not is_loopback(without_port(host))
+    if by_audience or _first(request, b"x-forwarded-proto") in ("https", "wss"):
+        return secure
+    return f"{'https' if request.location().secure else 'http'}://{host}"
+
+
+def _first(request: HttpRequest, header: bytes) -> str:
+    """Each proxy adds its value, and the first is nearest to the client."""
+    return request.headers.get(header, b"").split(b",")[0].strip().decode("latin-1").lower()
+
+
+def _plain(origin: str) -> str:
+    return origin.lower().removesuffix(":443" if origin.startswith("https") else ":80")
+
+
+def _audience_origins(settings: Settings) -> set[str]:
+    # The verifier may be the author's own, with anything under this name.
+    given = getattr(settings.verifier, "audience", None)
+    audiences = given if isinstance(given, list | tuple) else [given]
+    return {_plain("/".join(str(each).split("/")[:3])) for each in audiences}
 
 
 def metadata(request: HttpRequest, settings: Settings, name: str) -> Object:
-    auth = settings.auth
-    issuer = auth.issuer_url or getattr(settings.verifier, "issuer", None)
     fields = {
         "resource": resource_url(request, settings),
         "resource_name": name,
-        "authorization_servers": [str(issuer)] if issuer else None,
-        "scopes_supported": list(auth.scopes_supported or auth.required_scopes),
+        "authorization_servers": settings.issuer and [settings.issuer],
+        "scopes_supported": settings.advertised(
+            [*settings.auth.required_scopes, *_offered(settings)]
+        ),
         "bearer_methods_supported": ["header"],
     }
     return {key: value for key, value in fields.items() if value}

@@ -24,7 +24,7 @@ def is_loopback(name: str) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-def _without_port(authority: str) -> str:
+def without_port(authority: str) -> str:
     name, colon, port = authority.rpartition(":")
     return name if colon and port.isdigit() else authority
 
@@ -55,7 +55,7 @@ def _objection(
     origins: tuple[str, ...],
 ) -> str | None:
     host = (raw_host or b"").decode("latin-1").lower()
-    name = _without_port(host)
+    name = without_port(host)
     local = is_loopback(name)
     known = local or _listed(host, hosts) or _listed(name, hosts)
     if raw_host is not None and not known and (hosts or is_loopback(address)):
@@ -67,7 +67,7 @@ def _objection(
     is_page = scheme in ("http", "https")
     # A page that DNS rebinding points here has the same origin, so the host must be a known one.
     if is_page and (
-        (known and authority == host) or (local and is_loopback(_without_port(authority)))
+        (known and authority == host) or (local and is_loopback(without_port(authority)))
     ):
         return None
     return None if _listed(origin, origins) else _refusal("Origin", origin)
