@@ -12,7 +12,17 @@ __all__ = [
 ]
 
 
-class MCPError(Exception):
+class _Failure(Exception):
+    """What the client knows of a request that failed."""
+
+    # False only if it is certain that the request had no effect.
+    may_have_run = True
+    # Of the HTTP response that refused it: the status, and any `WWW-Authenticate` header.
+    status: int | None = None
+    challenge: str | None = None
+
+
+class MCPError(_Failure):
     """A JSON-RPC error. A handler raises it to send one; the client raises those it receives."""
 
     def __init__(self, code: int, message: str, data: Any = None) -> None:
@@ -43,5 +53,5 @@ class ResourceNotFoundError(Exception):
     """Raised by a resource function when its URI fits the template but names nothing."""
 
 
-class ConnectionClosedError(ConnectionError):
+class ConnectionClosedError(_Failure, ConnectionError):
     """The peer could not be reached, or went away before it answered."""

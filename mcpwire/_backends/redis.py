@@ -224,7 +224,7 @@ class RedisBus(Bus):
                 raise Refusal(501, METHOD_NOT_FOUND, problem)
             reply["result"] = await responder(message["payload"])
         except MCPError as error:
-            reply["error"] = [getattr(error, "status", 400), error.code, error.message, error.data]
+            reply["error"] = [error.status or 400, error.code, error.message, error.data]
         except Exception:
             logger.exception("Could not answer another process")
             reply["error"] = [500, INTERNAL_ERROR, "Internal error", None]

@@ -19,11 +19,18 @@ UNSUPPORTED_VERSION = -32022
 LIMIT_EXCEEDED = -31001
 UNAVAILABLE = -31002
 FORBIDDEN = -31003
+OWN = (LIMIT_EXCEEDED, UNAVAILABLE, FORBIDDEN)
 # Raised by the client, and by the bridge in its place.
 TASK_CANCELLED = -31004
 
 # A subscription that fails with one of these is worth making again.
 TRANSIENT = (UNAVAILABLE, LIMIT_EXCEEDED, INTERNAL_ERROR)
+
+# The data of the refusal on a connection whose token has expired, and the notification before it.
+EXPIRED = {"reason": "token_expired"}
+TOKEN_EXPIRED = "notifications/mcpwire/token_expired"
+# Ends the reason for closing a WebSocket on which every request that ran has had its reply.
+NONE_CUT = "; unanswered requests did not run"
 
 # Sessions read a 404 as their own end, so these apply to stateless requests only.
 STATELESS_STATUS = {
@@ -36,11 +43,11 @@ STATELESS_STATUS = {
 
 
 class Refusal(MCPError):
-    """An error that has its own HTTP status in either era."""
+    """An error of this server's own making. With a `status`, it has that in either era."""
 
     def __init__(
         self,
-        status: int,
+        status: int | None,
         code: int,
         message: str,
         data: Any = None,
@@ -51,12 +58,15 @@ class Refusal(MCPError):
         self.headers = headers
 
 
-def over_limit(what: str, name: str, value: float, status: int | None = None) -> MCPError:
+def not_run(refusal: Refusal) -> Refusal:
+    """Tells the client that the request had no effect, so that it may send it again."""
+    refusal.may_have_run = False
+    return refusal
+
+
+def over_limit(what: str, name: str, value: float, status: int | None = None) -> Refusal:
     message = f"{what} (the limit {name} is {value})"
-    data = {"limit": name, "value": value}
-    if status is None:
-        return MCPError(LIMIT_EXCEEDED, message, data)
-    return Refusal(status, LIMIT_EXCEEDED, message, data)
+    return Refusal(status, LIMIT_EXCEEDED, message, {"limit": name, "value": value})
 
 
 def too_large(limit: int) -> MCPError:
@@ -69,11 +79,15 @@ def too_slow(limit: float) -> Refusal:
 
 
 def unavailable(message: str) -> Refusal:
-    return Refusal(503, UNAVAILABLE, message, headers=[(b"retry-after", b"1")])
+    return Refusal(503, UNAVAILABLE, message)
 
 
 def shutting_down() -> Refusal:
     return unavailable("The server is shutting down")
+
+
+def token_expired() -> Refusal:
+    return not_run(Refusal(401, FORBIDDEN, "The token has expired", EXPIRED))
 
 
 def bad_request(message: str, status: int = 400) -> Refusal:
@@ -82,6 +96,12 @@ def bad_request(message: str, status: int = 400) -> Refusal:
 
 def bad_params(message: str) -> MCPError:
     return MCPError(INVALID_PARAMS, message)
+
+
+def is_not_found(error: MCPError) -> bool:
+    """Whether a server says, in the way of either era, that a resource does not exist."""
+    names_uri = isinstance(error.data, dict) and "uri" in error.data
+    return error.code == RESOURCE_NOT_FOUND or (error.code == INVALID_PARAMS and names_uri)
 
 
 def unknown_method(method: str) -> MCPError:

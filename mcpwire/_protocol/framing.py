@@ -129,8 +129,12 @@ def error_object(cause: MCPError) -> Object:
 
 
 def error(request_id: RequestId | None, cause: MCPError) -> bytes:
+    said = error_object(cause)
+    # Not in `data`, and only for a Refusal: a tool that lets another server's error out has run.
+    if isinstance(cause, Refusal) and not cause.may_have_run:
+        said["ran"] = False
     # MCP leaves out an id that could not be read, where plain JSON-RPC has null.
-    return encode(present({"jsonrpc": "2.0", "id": request_id, "error": error_object(cause)}))
+    return encode(present({"jsonrpc": "2.0", "id": request_id, "error": said}))
 
 
 def id_of(message: Any, key: str = "id") -> RequestId | None:

@@ -17,6 +17,9 @@ Headers: TypeAlias = Mapping[bytes, bytes]
 # Each `Mcp-Param-*` header of a tool, and the path to the argument that it mirrors.
 Mirrors: TypeAlias = dict[str, tuple[str, ...]]
 
+# On a stream: the most seconds that pass between its keep-alives.
+KEEPALIVE_HEADER = b"mcpwire-keepalive"
+
 _OPEN, _CLOSE = "=?base64?", "?="
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _FIELD_VALUE = re.compile(rb"[\t -~]*")

@@ -77,3 +77,7 @@ EVENT_METHODS = {
 # Likewise, these apply only on a server that has a tool with `task=`.
 TASK_METHODS = {f"tasks/{verb}": Method(subject="taskId") for verb in ("get", "update", "cancel")}
 KNOWN_METHODS = METHODS | EVENT_METHODS | TASK_METHODS
+
+
+def is_long_lived(method: str) -> bool:
+    return KNOWN_METHODS.get(method, CUSTOM).long_lived

@@ -10,6 +10,7 @@ CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"
 CLIENT_INFO_KEY = "io.modelcontextprotocol/clientInfo"
 SERVER_INFO_KEY = "io.modelcontextprotocol/serverInfo"
 LOG_LEVEL_KEY = "io.modelcontextprotocol/logLevel"
+TRACE_KEYS = ("traceparent", "tracestate", "baggage")
 SUBSCRIPTION_KEY = "io.modelcontextprotocol/subscriptionId"
 
 _LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")

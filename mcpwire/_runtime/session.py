@@ -8,13 +8,22 @@ from typing import Any
 
 from mcpwire._backends.sessions import Changes
 from mcpwire._protocol import framing
-from mcpwire._protocol.codes import over_limit, shutting_down, too_large
+from mcpwire._protocol.codes import (
+    TOKEN_EXPIRED,
+    not_run,
+    over_limit,
+    shutting_down,
+    token_expired,
+    too_large,
+    unavailable,
+)
 from mcpwire._protocol.framing import Excerpt, Object, RequestId
+from mcpwire._protocol.methods import is_long_lived
 from mcpwire._protocol.revisions import ASSUMED, REVISIONS, Revision, claims_stateless
 from mcpwire._runtime.runtime import Runtime
 from mcpwire._runtime.source import Source
 from mcpwire._session.outbox import Feed, Outbox, Pump, Write
-from mcpwire._session.peer import Call, Peer
+from mcpwire._session.peer import CANCELLED, Call, Peer
 from mcpwire.errors import MCPError
 
 # The fields of a session's record.
@@ -35,6 +44,10 @@ class Session(Peer):
     following = True
     # Under `stateless_http`, a session-era client's session lasts for one POST.
     forgetful = False
+    # Whether the token that opened its connection has expired.
+    expired = False
+    # Whether it was closed under a running call, which then got no reply.
+    cut_short = False
 
     def __init__(self, runtime: Runtime, outbox: Outbox | None = None) -> None:
         """`outbox` takes what belongs to no request."""
@@ -63,12 +76,16 @@ class Session(Peer):
     def admit(self, call: Call) -> None:
         limits = self.limits
         if self.runtime.closing:
-            raise shutting_down()
+            raise not_run(shutting_down())
+        if self.expired:
+            raise token_expired()
         excess = len(self.in_flight) - limits.max_in_flight
         if excess >= 0 and excess >= self.listens + self._extra_room(call.method):
-            raise over_limit("Too many requests in flight", "max_in_flight", limits.max_in_flight)
+            what = "Too many requests in flight"
+            raise not_run(over_limit(what, "max_in_flight", limits.max_in_flight))
         if call.outbox.size > limits.max_queued_bytes:
-            raise over_limit("Too many unread replies", "max_queued_bytes", limits.max_queued_bytes)
+            what = "Too many unread replies"
+            raise not_run(over_limit(what, "max_queued_bytes", limits.max_queued_bytes))
 
     def _extra_room(self, method: str) -> int:
         if method in self.runtime.stream_methods:
@@ -114,9 +131,25 @@ class Session(Peer):
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(grace):
                 await self.wait_below(1)
-        self.close(error=error or shutting_down())
+        self.close(
+            error=error or unavailable("The server is shutting down, and cut the call short")
+        )
+
+    def expire(self) -> None:
+        """Subscriptions end now. Admitted calls get their replies, and then the session closes."""
+        self.expired, self.following = True, False
+        self.runtime.hub.remove_all(self.feed)
+        streams = [call for call in self.in_flight.values() if is_long_lived(call.method)]
+        if len(self.in_flight) > len(streams):
+            self.outbox.send(framing.notification(TOKEN_EXPIRED))
+        for call in streams:
+            self.cancel(call.id)
+            self.outbox.send(framing.notification(CANCELLED, {"requestId": call.id}))
+        self.runtime.spawn(self.wind_down(None))
 
     def close(self, reason: str = "The client is gone", error: MCPError | None = None) -> None:
+        if error is None and self.in_flight:
+            self.cut_short = True
         super().close(reason, error)
         self.runtime.sessions.discard(self)
         self.runtime.hub.remove_all(self.feed)

@@ -72,6 +72,8 @@ class Trusted(Source):
 
 
 class InsufficientScope(Refusal):
+    may_have_run = False
+
     def __init__(self, scopes: Collection[str], settings: Settings) -> None:
         self.scopes = sorted(scopes)
         to_ask_for = settings.advertised(self.scopes)

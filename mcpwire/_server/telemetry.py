@@ -8,11 +8,11 @@ from opentelemetry import context, metrics, propagate, trace
 from mcpwire._protocol.codes import INTERNAL_ERROR
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.methods import CUSTOM
+from mcpwire._protocol.revisions import TRACE_KEYS
 from mcpwire._server.request import Handler, Request
 from mcpwire._version import __version__
 from mcpwire.errors import MCPError
 
-_CARRIED = ("traceparent", "tracestate", "baggage")
 # A handler-table server gives a result for any name, even one that a client made up.
 _MAX_LABELLED_NAMES = 1000
 
@@ -43,7 +43,9 @@ class Telemetry:
         labels = {"mcp.method.name": method, "mcp.protocol.version": request.revision.version}
         row = CUSTOM if method == "_OTHER" else request.row
         subject = {row.label: str(request.params.get(row.subject or ""))[:128]} if row.label else {}
-        carrier = {key: request.meta[key] for key in _CARRIED if type(request.meta.get(key)) is str}
+        carrier = {
+            key: request.meta[key] for key in TRACE_KEYS if type(request.meta.get(key)) is str
+        }
         attached = context.attach(propagate.extract(carrier, context.get_current()))
         started = time.perf_counter()
         try:

@@ -249,7 +249,9 @@ def read_error(message: Object) -> MCPError:
     error = message.get("error")
     if type(error) is not dict or type(error.get("code")) is not int:
         return MCPError(INTERNAL_ERROR, f"The response is malformed: {quoted(message)}")
-    return MCPError(error["code"], str(error.get("message", "")), error.get("data"))
+    failure = MCPError(error["code"], str(error.get("message", "")), error.get("data"))
+    failure.may_have_run = error.get("ran") is not False
+    return failure
 
 
 class _Batch:

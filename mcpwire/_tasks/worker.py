@@ -13,7 +13,7 @@ import anyio
 
 from mcpwire._backends.tasks import Task
 from mcpwire._log import logger
-from mcpwire._protocol.codes import LIMIT_EXCEEDED, Refusal
+from mcpwire._protocol.codes import LIMIT_EXCEEDED, Refusal, not_run
 from mcpwire._server.threads import THREADS, OwnThreads
 from mcpwire._tasks import states
 from mcpwire._tasks.board import Board
@@ -94,6 +94,8 @@ class Worker:
             run.release()
             if getattr(error, "code", None) != LIMIT_EXCEEDED:
                 self._runtime.spawn(self._discard(task))
+                if isinstance(error, Refusal) and not task.retries:
+                    not_run(error)
             raise
         finally:
             if has_place and not starts:

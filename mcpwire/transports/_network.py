@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from mcpwire._protocol import framing
-from mcpwire._protocol.codes import INVALID_REQUEST, Refusal, over_limit, shutting_down
+from mcpwire._protocol.codes import INVALID_REQUEST, Refusal, not_run, over_limit, shutting_down
 from mcpwire._runtime import process
 from mcpwire._runtime.runtime import Runtime, Runtimes
 from mcpwire._session.settings import Settings
@@ -101,6 +101,9 @@ class Rules:
                 refusal = self._app_guard and await self._app_guard(network.runtime, request)
                 answer = refusal or await network.answer(request)
         except MCPError as error:
+            # A handler's errors are replies, so one that is raised here came before any.
+            if isinstance(error, Refusal) and error.status in (429, 503):
+                not_run(error)
             answer = _http.refusal(error, request.message)
         except _http.ClientGone:
             # Nobody reads this, but middleware takes a missing response for a bug.

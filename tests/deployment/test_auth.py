@@ -43,11 +43,6 @@ def make(**options):
     async def caller(ctx: Context) -> str:
         return ctx.access_token.token
 
-    @server.tool
-    async def wait(ctx: Context) -> None:
-        await ctx.notify("notifications/waiting")
-        await asyncio.Future()
-
     @server.tool(scopes=["admin"])
     async def wipe() -> str:
         return "wiped"
@@ -303,15 +298,11 @@ async def test_streams_and_sockets_end_when_their_token_expires(caplog):
         peers = [await stack.enter_async_context(Peer(w, address, headers=headers)) for w in WAYS]
         for peer in peers:
             await peer.subscribe("item://a")
-            await peer.start("wait")
-            await peer.heard("notifications/waiting")
         for peer in peers:
             assert await peer.ended() is not False
             assert time.time() > expiry - 0.05
             if peer.way.startswith("ws"):
                 assert peer.socket.close_code == 1008
-            else:
-                assert await peer.latest
         session = peers[WAYS.index("http-session")]
         server.notify_updated("item://a")
         session.headers |= bearer("ada//")
@@ -319,6 +310,31 @@ async def test_streams_and_sockets_end_when_their_token_expires(caplog):
         await session.updated("item://a")
         await session.http.delete(session.url, headers=session.headers)
     assert "Traceback" not in caplog.text
+
+
+@each_way
+async def test_past_its_token_a_connection_carries_only_the_reply_to_an_admitted_call(way):
+    server, expiry, release = make(), time.time() + 2, asyncio.Event()
+
+    @server.tool
+    async def slow() -> str:
+        await release.wait()
+        return "done"
+
+    async with (
+        serving(server.asgi()) as address,
+        Peer(way, address, headers=bearer(f"ada//{expiry}")) as peer,
+    ):
+        await peer.subscribe("item://a")
+        call = await peer.start("slow")
+        await asyncio.sleep(expiry - time.time() + 0.2)
+        server.notify_updated("item://a")
+        if way.startswith("ws"):
+            assert (await peer.call("caller"))["error"]["ran"] is False
+        release.set()
+        assert text(await peer.reply(call)) == "done"
+        assert await peer.ended() is not False
+        assert "notifications/resources/updated" not in str(peer.inbox)
 
 
 def test_auth_settings_without_a_verifier_are_refused():

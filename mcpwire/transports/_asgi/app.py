@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from starlette.types import Message, Receive, Scope, Send
 
 from mcpwire._protocol.codes import bad_request, too_large
+from mcpwire._protocol.headers import KEEPALIVE_HEADER
 from mcpwire._runtime import process
 from mcpwire._runtime.process import MARK
 from mcpwire._runtime.runtime import Runtimes
@@ -117,6 +118,8 @@ class Driver:
             await send({"type": "http.response.body", "body": body, "more_body": True})
 
         limits = self._settings.limits
+        # From this a client can tell a quiet stream from one that a proxy has silenced.
+        stream.headers = [*stream.headers, (KEEPALIVE_HEADER, b"%g" % limits.keepalive_interval)]
         if stream.ends_with_client:
             from mcpwire.transports._asgi.sse_response import response_for
 

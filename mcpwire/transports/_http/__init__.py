@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from mcpwire._protocol import framing
-from mcpwire._protocol.codes import Refusal, bad_request, quoted, too_large, too_slow
+from mcpwire._protocol.codes import UNAVAILABLE, Refusal, bad_request, quoted, too_large, too_slow
 from mcpwire._protocol.framing import Object
+from mcpwire._protocol.methods import CUSTOM, KNOWN_METHODS
 from mcpwire._runtime.runtime import Runtime
 from mcpwire._runtime.source import Source
 from mcpwire._session.outbox import Write
@@ -111,14 +112,21 @@ class Socket:
 
 def refusal(error: MCPError, message: Object | None = None) -> Response:
     request_id = framing.id_of(message) if message and "method" in message else None
-    status, headers = own_status(error) or (400, ())
+    status, headers = own_status(error, message) or (400, ())
     return Response(status, framing.error(request_id, error), headers)
 
 
-def own_status(error: MCPError) -> tuple[int, HeaderList] | None:
+def own_status(error: MCPError, message: Object | None) -> tuple[int, HeaderList] | None:
     if isinstance(error, RateLimitError):
         return 429, [(b"retry-after", b"%d" % error.retry_after)]
-    return (error.status, error.headers) if isinstance(error, Refusal) else None
+    if not isinstance(error, Refusal) or error.status is None:
+        return None
+    if error.code != UNAVAILABLE:
+        return error.status, error.headers
+    # A proxy or a client takes this header as leave to send the request again.
+    row = KNOWN_METHODS.get(str((message or {}).get("method")), CUSTOM)
+    could_run_twice = error.may_have_run and (row.asks or row is CUSTOM)
+    return error.status, () if could_run_twice else [(b"retry-after", b"1")]
 
 
 def events(batch: Iterable[bytes]) -> bytes:
@@ -148,23 +156,15 @@ def require_events(request: HttpRequest) -> None:
         raise bad_request("A GET here opens a stream, so it must accept text/event-stream", 406)
 
 
-class Watch:
-    """Calls `end` when the request's token expires or, with `hangup`, when its client hangs up."""
+def at_expiry(request: HttpRequest, end: Callable[[], object]) -> None:
+    """Calls `end` if the request outlasts its token."""
+    if (token := request.token) is not None and token.expires_at is not None:
+        timer = asyncio.get_running_loop().call_later(token.expires_at - time.time(), end)
+        request.cleanups.append(timer.cancel)
 
-    expired = False
 
-    def __init__(self, request: HttpRequest, end: Callable[[], object], *, hangup: bool) -> None:
-        self._end = end
-        loop, token = asyncio.get_running_loop(), request.token
-        if hangup:
-            request.cleanups.append(loop.create_task(_after_hangup(request, end)).cancel)
-        if token is not None and token.expires_at is not None:
-            timer = loop.call_later(token.expires_at - time.time(), self._expire)
-            request.cleanups.append(timer.cancel)
-
-    def _expire(self) -> None:
-        self.expired = True
-        self._end()
+def at_hangup(request: HttpRequest, end: Callable[[], object]) -> None:
+    request.cleanups.append(asyncio.create_task(_after_hangup(request, end)).cancel)
 
 
 async def _after_hangup(request: HttpRequest, end: Callable[[], object]) -> None:

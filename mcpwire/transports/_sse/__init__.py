@@ -15,7 +15,7 @@ from mcpwire._session.outbox import Pump
 from mcpwire.auth import AccessToken
 from mcpwire.errors import MCPError
 from mcpwire.transports import _http
-from mcpwire.transports._http import Bodies, HttpRequest, Response, Stream, Watch, WriteEvents
+from mcpwire.transports._http import Bodies, HttpRequest, Response, Stream, WriteEvents
 
 _ACCEPTED = Response(202)
 
@@ -52,7 +52,7 @@ class Sse:
         self._streams[session_id] = (session, request)
         runtime.sessions.add(session)
         request.cleanups += (session.close, lambda: self._streams.pop(session_id))
-        Watch(request, session.close, hangup=False)
+        _http.at_expiry(request, session.expire)
         return Stream(produce, ends_with_client=True)
 
     async def post(self, request: HttpRequest) -> Response:
@@ -79,6 +79,9 @@ class Sse:
                 await runtime.bus.ask(node, Op.SSE, forwarded)
             except NodeGone:
                 raise _unknown_session() from None
+            except MCPError as error:
+                # It may have reached the other process, so it is no refusal at the door.
+                return _http.refusal(error, request.message)
         return _ACCEPTED
 
     def _deliver(self, session_id: str, message: Any, source: Source) -> None:

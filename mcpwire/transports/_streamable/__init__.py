@@ -12,6 +12,7 @@ from mcpwire._protocol import framing, revisions
 from mcpwire._protocol.codes import STATELESS_STATUS, bad_request
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.headers import Headers, check_standard
+from mcpwire._protocol.methods import is_long_lived
 from mcpwire._runtime.runtime import Runtime
 from mcpwire._runtime.session import Session
 from mcpwire._runtime.source import InsufficientScope, Source
@@ -52,7 +53,7 @@ class Exchange(Outbox):
     headers: HeaderList = ()
     _pump: Pump | None = None
     _hung_up = False
-    _gone = False
+    _gone = _expired = False
     _replied = False
 
     def __init__(self, session: Session, request: HttpRequest, accepts: _http.Accepts) -> None:
@@ -92,6 +93,10 @@ class Exchange(Outbox):
         if self._pump is not None:
             self._pump.stop()
 
+    def _expire(self) -> None:
+        self._expired = True
+        self._leave()
+
     def whole(self) -> Answer | None:
         """The answer, if there is a reply and nothing else, with nothing more to wait for."""
         if not self._replied or len(self.messages) != 1 or self.feeds:
@@ -105,7 +110,7 @@ class Exchange(Outbox):
         if isinstance(error, InsufficientScope):
             request, settings = self.request, self.session.runtime.settings
             return 403, bearer.challenge(request, settings, "insufficient_scope", error.scopes)
-        if (own := _http.own_status(error)) is not None:
+        if (own := _http.own_status(error, self.request.message)) is not None:
             return own
         return STATELESS_STATUS.get(error.code, 200) if self.request.mirrored else 200, ()
 
@@ -115,7 +120,10 @@ class Exchange(Outbox):
 
     async def in_time(self, replay: Replay | None = None, name: str = "") -> Answer:
         """For a call that is not over at once. With a `replay` it outlives its connection."""
-        watch = _http.Watch(self.request, self._leave, hangup=True)
+        _http.at_hangup(self.request, self._leave)
+        # An admitted call runs to its end, but a subscription has none.
+        if is_long_lived(str((self.request.message or {}).get("method"))):
+            _http.at_expiry(self.request, self._expire)
         with contextlib.suppress(TimeoutError):
             # `initialize` cannot stream, since its outcome decides a header.
             patient = not self.streams or self.headers
@@ -124,7 +132,7 @@ class Exchange(Outbox):
                     await self._woken()
         if not self._hung_up and (answer := self.whole()) is not None:
             return answer
-        if self._gone and not watch.expired:
+        if self._gone and not self._expired:
             await self._outlive(replay, None)
             raise _http.ClientGone
         return self._stream(replay, name) if self.streams else Response(204)

@@ -12,7 +12,7 @@ from mcpwire._runtime.runtime import Runtime
 from mcpwire._session.outbox import Pump
 from mcpwire.errors import MCPError
 from mcpwire.transports import _http
-from mcpwire.transports._http import Answer, HttpRequest, Response, Stream, Watch, WriteEvents
+from mcpwire.transports._http import Answer, HttpRequest, Response, Stream, WriteEvents
 from mcpwire.transports._streamable.replay import event, priming_event
 from mcpwire.transports._streamable.sessions import STREAMED, Directory, HttpSession
 
@@ -81,7 +81,8 @@ class Streams:
                 session.follow(wanted=False)
 
         request.cleanups.append(finish)
-        Watch(request, pump.stop, hangup=True)
+        _http.at_hangup(request, pump.stop)
+        _http.at_expiry(request, pump.stop)
         return Stream(produce)
 
     async def _resume(self, node: str, query: Object, request: HttpRequest) -> Answer:
@@ -93,7 +94,7 @@ class Streams:
 
         async def produce(write: WriteEvents) -> bool:
             page, left = first, asyncio.Event()
-            Watch(request, left.set, hangup=True)
+            _http.at_hangup(request, left.set)
             while not left.is_set():
                 async with asyncio.timeout(self._runtime.limits.send_timeout):
                     await write("".join(page["events"]).encode())

@@ -1,9 +1,10 @@
 """WebSocket: one message in each text frame."""
 
+from mcpwire._protocol.codes import NONE_CUT
 from mcpwire._runtime.runtime import Runtime
 from mcpwire._runtime.session import Connection
 from mcpwire._session.outbox import Write
-from mcpwire.transports._http import Frames, HttpRequest, Socket, Watch
+from mcpwire.transports._http import Frames, HttpRequest, Socket, at_expiry
 
 GOING_AWAY, POLICY_VIOLATION = 1001, 1008
 
@@ -11,12 +12,15 @@ GOING_AWAY, POLICY_VIOLATION = 1001, 1008
 async def upgrade(runtime: Runtime, request: HttpRequest) -> Socket:
     async def converse(frames: Frames, write: Write) -> tuple[int, str] | None:
         connection = Connection(runtime, request)
-        watch = Watch(request, connection.session.close, hangup=False)
+        session = connection.session
+        at_expiry(request, session.expire)
         await connection.run(frames, write)
         if connection.pump.broken:
             return None
-        if watch.expired:
-            return POLICY_VIOLATION, "The token has expired"
-        return GOING_AWAY, "The server is shutting down"
+        # A request may be on its way, and its client cannot otherwise know that it never ran.
+        promise = "" if session.cut_short else NONE_CUT
+        if session.expired:
+            return POLICY_VIOLATION, f"The token has expired{promise}"
+        return GOING_AWAY, f"The server is shutting down{promise}"
 
     return Socket(converse, "mcp")
