@@ -9,6 +9,7 @@ import pytest
 
 from mcpwire import ConnectionClosedError, MCPError
 from tests.deployment.cluster import kill
+from tests.support import until
 from tests.tasks.support import LEASE, client_of, outcome, yes
 
 pytestmark = pytest.mark.anyio
@@ -39,7 +40,7 @@ async def test_no_task_is_stuck_or_lost_and_none_runs_twice_without_retries(farm
                 return
 
     async with client_of(web, elicitation_callback=yes) as ours:
-        calm = asyncio.Event()
+        calm, sure_victims = asyncio.Event(), iter(["again", "once"])
         caller = asyncio.create_task(keep_calling())
         for fault in faults.sample(FAULTS, len(FAULTS)):
             await asyncio.sleep(faults.uniform(0.2, 1.5))
@@ -47,7 +48,16 @@ async def test_no_task_is_stuck_or_lost_and_none_runs_twice_without_retries(farm
                 with farm.cluster.outage("frozen"):
                     await asyncio.sleep(faults.uniform(0.5, 1.5 * LEASE))
                 continue
-            victim = workers.pop(faults.randrange(3))
+            victim = workers[faults.randrange(3)]
+            if fault == "kill" and (tool := next(sure_victims, None)):
+                # Chance alone may spare every task of a kind.
+                name = f"{tool}-sure"
+                task = await ours.start_tool(tool, {"name": name, "seconds": 2, "ask": False})
+                accepted[name] = asyncio.create_task(outcome(task))
+                await until(lambda name=name: farm.noted("began", name))
+                pid = farm.noted("began", name)[0]
+                victim = next((each for each in workers if each.process.pid == pid), victim)
+            workers.remove(victim)
             kill(victim) if fault == "kill" else victim.process.terminate()
             workers.append(await farm.worker(**LIMITS))
             everyone.append(workers[-1])
