@@ -14,6 +14,7 @@ from mcpwire.errors import (
 
 if TYPE_CHECKING:
     from mcpwire._client.client import Client
+    from mcpwire._client.group import ClientGroup
     from mcpwire._front.ratelimit import RateLimit
     from mcpwire._front.router import Router
     from mcpwire._front.server import Server
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Client",
+    "ClientGroup",
     "ConnectionClosedError",
     "Context",
     "Depends",
@@ -41,6 +43,7 @@ __all__ = [
 # Loaded on first use, so that a server does not pay for the client, nor the reverse.
 _HOMES = {
     "Client": "mcpwire._client.client",
+    "ClientGroup": "mcpwire._client.group",
     "Context": "mcpwire._server.context",
     "Depends": "mcpwire._server.needs",
     "Limits": "mcpwire._session.settings",

@@ -244,6 +244,12 @@ class CallToolResult(_WithMeta):
     structured_content: Any = None
     is_error: bool = False
 
+    @property
+    def text(self) -> str:
+        """That of its text blocks and embedded texts, each on a new line."""
+        parts = (b.resource if isinstance(b, EmbeddedResource) else b for b in self.content)
+        return "\n".join(p.text for p in parts if isinstance(p, TextContent | TextResourceContents))
+
 
 class GetPromptResult(_WithMeta):
     messages: list[PromptMessage]
@@ -252,6 +258,11 @@ class GetPromptResult(_WithMeta):
 
 class ReadResourceResult(_WithMeta):
     contents: list[TextResourceContents | BlobResourceContents]
+
+    @property
+    def text(self) -> str:
+        """That of its contents, each on a new line. Binary ones are left out."""
+        return "\n".join(c.text for c in self.contents if isinstance(c, TextResourceContents))
 
 
 class _PageParams(_WithMeta):

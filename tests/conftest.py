@@ -23,6 +23,7 @@ def pytest_configure(config):
     # The developer's own settings must not reach the servers under test.
     for name in [name for name in os.environ if name.startswith("MCPWIRE_")]:
         del os.environ[name]
+    os.environ["MCPWIRE_SIGN_INS"] = os.devnull
     # A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # Hundreds of processes are launched, and each would compile mcpwire anew.

@@ -22,6 +22,8 @@ from mcpwire._protocol.headers import Mirrors, find_mirrors
 
 WARM_UP = 0.3  # of a repeat's time
 MAX_PAGES = 100
+# For a turn's last replies, and a token whose lifetime was rounded down.
+_SPARE_SECONDS = 2
 
 
 class Way(NamedTuple):
@@ -33,6 +35,8 @@ class Way(NamedTuple):
     pid: int | None = None
     """The server's process, if it is ours and is not the link's own."""
     log: IO[bytes] | None = None
+    prepare: Callable[[float], Awaitable[object]] | None = None
+    """Readies the credentials of new links for so many seconds. Gives what stands for them."""
 
 
 @dataclass(frozen=True)
@@ -105,33 +109,58 @@ async def survey(ways: list[Way], plan: Plan) -> list[Result]:
     """A result for each way. One that cannot be opened has an error and no samples."""
     # The target goes unnamed: results get shared, and a URL or a command can hold a secret.
     results = [Result(plan.tool or "tools/list", way.name, "target") for way in ways]
-    opened: list[tuple[Result, Caller, Meter]] = []
-    schema: Message = {}
     async with AsyncExitStack() as stack:
+        opened = []
         for way, result in zip(ways, results, strict=True):
-            link = way.link()
+            subject = _Subject(way, plan, stack)
             try:
-                caller = await stack.enter_async_context(Caller(link, stateless=way.stateless))
-                schema, caller.mirrors = await _look_up(caller, plan.tool)
+                await subject.ready(0)
             except BenchError as error:
                 result.error = f"{error} {process.last_words(way.log) if way.log else ''}".strip()
             else:
-                pid = link.pid if isinstance(link, StdioLink) else way.pid
-                opened.append((result, caller, Meter(pid) if pid else Meter()))
+                opened.append((result, subject))
         if not opened:
             return results
-        operation, load = plan.operation(schema), plan.load()
+        operation, load = plan.operation(opened[-1][1].schema), plan.load()
         for turn in range(1 + plan.repeats):
             seconds = plan.seconds * (1 if turn else WARM_UP)
-            for result, caller, meter in opened:
+            for result, subject in opened:
                 if result.error:
                     continue
                 try:
-                    sample = await load(caller, operation, meter, seconds=seconds)
+                    caller = await subject.ready(seconds)
+                    sample = await load(caller, operation, subject.meter, seconds=seconds)
                     result.samples += [sample] if turn else []
                 except BenchError as error:
                     result.error = str(error)
     return results
+
+
+class _Subject:
+    """One way's connection. It is opened again, between turns, when its token is replaced."""
+
+    schema: Message
+    meter: Meter
+
+    def __init__(self, way: Way, plan: Plan, stack: AsyncExitStack) -> None:
+        self._way, self._plan = way, plan
+        self._held = AsyncExitStack()
+        stack.push_async_callback(self._held.aclose)
+        self._caller: Caller | None = None
+        self._credentials: object = None
+
+    async def ready(self, seconds: float) -> Caller:
+        way = self._way
+        credentials = await way.prepare(seconds + _SPARE_SECONDS) if way.prepare else None
+        if self._caller is None or credentials != self._credentials:
+            await self._held.aclose()
+            link = way.link()
+            caller = await self._held.enter_async_context(Caller(link, stateless=way.stateless))
+            self.schema, caller.mirrors = await _look_up(caller, self._plan.tool)
+            pid = link.pid if isinstance(link, StdioLink) else way.pid
+            self.meter = Meter(pid) if pid else Meter()
+            self._caller, self._credentials = caller, credentials
+        return self._caller
 
 
 async def _look_up(caller: Caller, tool: str | None) -> tuple[Message, Mirrors]:

@@ -16,7 +16,9 @@ from mcpwire._bridge.tasks import (
     without_old_tasks,
 )
 from mcpwire._bridge.upstream import Relay, Upstream
+from mcpwire._client.credentials import challenge_in
 from mcpwire._client.endpoint import Endpoint
+from mcpwire._client.failures import Failure, is_denial
 from mcpwire._client.link import Link
 from mcpwire._client.remote import until_complete
 from mcpwire._client.tasks import Waiter, id_of
@@ -120,7 +122,7 @@ class Bridge(Handlers):
         try:
             await self._pool.follow(uri)
         except ConnectionClosedError as error:
-            logger.warning("%s", error)
+            _report(error)
             raise codes.unavailable("The server behind the bridge cannot be reached") from None
         return True
 
@@ -179,8 +181,7 @@ class Bridge(Handlers):
             else:
                 result = await self._park_at_questions(relay, channel)
         except ConnectionClosedError as error:
-            # The reason names a command line or an address, which is not the client's to see.
-            logger.warning("%s", error)
+            _report(error)
             problem = "The server behind the bridge went away, or cannot be reached"
             if request.method in TASK_METHODS and takes_tasks(request):
                 # Its client may safely send it again.
@@ -304,10 +305,25 @@ class Bridge(Handlers):
         relay.abandon()
 
 
+def _report(error: Failure) -> None:
+    """The reason names a command line or an address, which is not the client's to see."""
+    logger.warning("%s", error)
+    if is_denial(error):
+        raise _denied(error) from None
+
+
+def _denied(error: Failure) -> MCPError:
+    asked = challenge_in(error.status or 0, error.challenge)
+    scopes = f' --scope "{" ".join(asked.scopes)}"' if asked and asked.steps_up else ""
+    advice = f"; if it uses OAuth, run `mcpwire login TARGET{scopes}`" if asked else ""
+    problem = f"The server behind the bridge refused it with HTTP {error.status}{advice}"
+    return MCPError(codes.FORBIDDEN, problem, getattr(error, "data", None))
+
+
 def _translate(error: MCPError, request: Request) -> Exception:
-    names_uri = isinstance(error.data, dict) and "uri" in error.data
-    not_found = (codes.RESOURCE_NOT_FOUND, codes.INVALID_PARAMS if names_uri else None)
-    if error.code in not_found and request.method == "resources/read":
+    if error.status == 401:
+        return _denied(error)
+    if codes.is_not_found(error) and request.method == "resources/read":
         return ResourceNotFoundError(error.message)
     if error.code in _NOT_THE_CLIENTS or (request.revision.stateless and error.code in _RETIRED):
         return MCPError(codes.INTERNAL_ERROR, error.message, error.data)

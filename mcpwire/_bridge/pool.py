@@ -89,7 +89,7 @@ class Pool:
     async def open(self) -> Link:
         """The first connection shows the server's era and capabilities."""
         remote = self._add({}).remote
-        self.link = await remote.link()
+        self.link = await remote.open()
         if remote.mode == "auto":
             # Clients are kept apart by the rules of one era, so no later probe may find the other.
             revision = self.link.revision
@@ -220,7 +220,8 @@ class Pool:
             self._retire(upstream)
             return
         with contextlib.suppress(MCPError, OSError):
-            await asyncio.wait_for(upstream.remote.request("server/discover", {}), 5)
+            async with asyncio.timeout(5):
+                await upstream.remote.request("server/discover", {})
         self._release(upstream, relay)
 
     async def _find(self, need: _Need, prefer: Upstream | None) -> Upstream:
@@ -239,7 +240,8 @@ class Pool:
             if waited > _FULL_SECONDS:
                 raise over_limit("Every connection to the server is busy", "max_connections", limit)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._freed.wait(), _FLOOR_SECONDS)
+                async with asyncio.timeout(_FLOOR_SECONDS):
+                    await self._freed.wait()
 
     def _open_for(self, need: _Need, limit: int) -> Upstream | None:
         spare = next((each for each in self.upstreams if each.key is None), None)

@@ -2,14 +2,17 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import time
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from mcpwire._client.failures import is_denial
 from mcpwire._client.follow import Follower
 from mcpwire._client.link import LOG, PROGRESS, Ear
 from mcpwire._client.remote import Remote
+from mcpwire._log import logger
 from mcpwire._protocol import framing, tasks
 from mcpwire._protocol.adapt import adapt_question
 from mcpwire._protocol.codes import INTERNAL_ERROR
@@ -21,6 +24,8 @@ from mcpwire._server.asking import ask
 from mcpwire._server.request import Request
 from mcpwire.auth import StaticToken
 from mcpwire.errors import MCPError, ToolError
+
+_FOLLOW_AGAIN_SECONDS = 5
 
 
 def is_wanted(log: Object, level: str | None) -> bool:
@@ -178,7 +183,22 @@ class Upstream(Ear):
         if follower is None or follower.error is not None:
             follower = self.followers[topic] = self.remote.follow(topic)
             follower.on_change = lambda _: self._publish(topic)
+            follower.on_end = functools.partial(self._ended, follower)
         return follower
+
+    def _ended(self, follower: Follower) -> None:
+        """A server that refuses the bridge's token may take the next, after `mcpwire login`."""
+        if follower.error is None or not is_denial(follower.error):
+            return
+        if follower.was_confirmed:
+            logger.warning("Cannot follow %s any more: %s", follower.topic, follower.error)
+            # Its subscribers then read it, and so learn of the refusal.
+            self._publish(follower.topic)
+        asyncio.get_running_loop().call_later(_FOLLOW_AGAIN_SECONDS, self._follow_again, follower)
+
+    def _follow_again(self, ended: Follower) -> None:
+        if self.followers.get(ended.topic) is ended and not self.remote.closed:
+            self.follow(ended.topic).follows_a_gap = True
 
     async def caught_up(self) -> None:
         """Wait until it follows all that it should, so that a call's own changes are heard."""

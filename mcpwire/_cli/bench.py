@@ -15,6 +15,8 @@ from mcpwire._bench.results import Report, Result, table
 from mcpwire._cli.arguments import split_pairs, typed
 from mcpwire._cli.options import Seconds, json_flag
 from mcpwire._cli.targets import HELP, Target, target_options
+from mcpwire._client.oauth.sign_in import SignIn
+from mcpwire._client.options import SAVED, with_auth
 
 MAX_SECONDS = 600
 
@@ -57,9 +59,27 @@ def bench(
         Console(width=None if sys.stdout.isatty() else 120).print(table(report.results))
 
 
+def _ways_to_url(url: str, target: Target) -> list[survey.Way]:
+    headers, sign_in = dict(target.headers), with_auth(target, SAVED).credentials
+    ways = survey.ways_to_url(url, headers, target.transport)
+    if not isinstance(sign_in, SignIn):
+        return ways
+
+    async def prepare(seconds: float) -> str | None:
+        try:
+            token = await sign_in.token_for(seconds)
+        except OSError as error:
+            raise BenchError(str(error)) from None
+        if token is not None:
+            headers["Authorization"] = f"Bearer {token}"
+        return token
+
+    return [way._replace(prepare=prepare) for way in ways]
+
+
 def _ways(target: Target) -> AbstractAsyncContextManager[list[survey.Way]]:
     if isinstance(target.address, str):
-        return nullcontext(survey.ways_to_url(target.address, target.headers, target.transport))
+        return nullcontext(_ways_to_url(target.address, target))
     if target.file:
         return survey.ways_to_file(target.file)
     return survey.ways_to_command(target.address, os.environ | target.env, target.cwd)

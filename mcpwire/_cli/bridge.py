@@ -8,6 +8,7 @@ from click.core import ParameterSource
 from mcpwire._bridge.bridge import Bridge
 from mcpwire._cli import options, targets
 from mcpwire._cli.talking import connection_options, run_to_end
+from mcpwire._client.options import SAVED, with_auth
 from mcpwire.transports import _stdio
 from mcpwire.transports._stdio.pipes import claim
 
@@ -36,13 +37,13 @@ def bridge(target: targets.Target, mode: str, max_connections: int | None, **fla
             if click.get_current_context().get_parameter_source(name) != ParameterSource.DEFAULT:
                 raise click.ClickException(f"--{name.replace('_', '-')} needs --port")
     try:
-        server = Bridge(target, mode, max_connections)
+        server = Bridge(with_auth(target, SAVED), mode, max_connections)
     except ValueError as error:
         # A bad MCPWIRE_* variable.
         raise click.ClickException(str(error)) from None
     if on_stdio:
         claim()
-    run_to_end(server.check())
+    run_to_end(server.check(), target)
     if on_stdio:
         server.runtimes.settings.narrow_tools(flags["allowed_tools"], flags["disallowed_tools"])
         _stdio.run(server.runtimes)

@@ -10,9 +10,9 @@ from typing import Any
 import click
 
 from mcpwire._cli import options
-from mcpwire._cli.config import PROJECT_FILES, URL_KEYS
-from mcpwire._cli.document import Document
 from mcpwire._cli.loading import Source, names_a_file
+from mcpwire._client.config import PROJECT_FILES, URL_KEYS
+from mcpwire._client.document import Document
 
 _DESKTOP = "claude-desktop"
 

@@ -1,6 +1,7 @@
 """The `mcpwire` command."""
 
 from importlib import import_module
+from typing import Any
 
 import click
 
@@ -16,6 +17,8 @@ _COMMANDS = {
     "read": "read:read",
     "watch": "read:watch",
     "events": "events:events",
+    "login": "login:login",
+    "logout": "login:logout",
     "bridge": "bridge:bridge",
     "install": "install:install",
     "bench": "bench:bench",
@@ -32,6 +35,16 @@ class _LazyGroup(click.Group):
         module, _, name = _COMMANDS[cmd_name].partition(":")
         command: click.Command = getattr(import_module(f"mcpwire._cli.{module}"), name)
         return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ValueError as error:
+            from mcpwire._client.document import ConfigError
+
+            if isinstance(error, ConfigError):
+                raise click.ClickException(str(error)) from None
+            raise
 
 
 @click.group(

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import io
+import shlex
 import signal
 import sys
 from collections.abc import Callable, Coroutine
@@ -13,7 +14,12 @@ import click
 from mcpwire._cli import options, targets
 from mcpwire._cli.output import fail
 from mcpwire._client.client import Client
+from mcpwire._client.credentials import challenge_in
+from mcpwire._client.endpoint import Endpoint
+from mcpwire._client.failures import Failure
 from mcpwire._client.opening import MODES
+from mcpwire._client.options import SAVED, has_credentials
+from mcpwire._client.urls import shown
 from mcpwire._protocol.framing import EncodeError
 from mcpwire.errors import ConnectionClosedError, MCPError
 
@@ -45,20 +51,21 @@ def talk(work: Work, *, target: targets.Target, timeout: float | None, **setting
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     settings |= {name: getattr(target, name) for name in ("transport", "headers", "env", "cwd")}
-    client = Client(target.address, read_timeout_seconds=timeout, **settings)
+    client = Client(target.address, read_timeout_seconds=timeout, auth=SAVED, **settings)
 
     async def converse() -> None:
         async with contextlib.AsyncExitStack() as stack:
             try:
-                await asyncio.wait_for(stack.enter_async_context(client), timeout)
+                async with asyncio.timeout(timeout):
+                    await stack.enter_async_context(client)
             except TimeoutError as error:
                 raise fail(str(error) or f"The server did not answer in {timeout:g} s") from None
             await work(client)
 
-    run_to_end(converse())
+    run_to_end(converse(), target)
 
 
-def run_to_end(work: Coroutine[Any, Any, None]) -> None:
+def run_to_end(work: Coroutine[Any, Any, None], target: Endpoint | None = None) -> None:
     """SIGTERM unwinds it as Ctrl-C does, so that calls are cancelled and a child is reaped."""
 
     async def main() -> None:
@@ -72,8 +79,25 @@ def run_to_end(work: Coroutine[Any, Any, None]) -> None:
     except (asyncio.CancelledError, KeyboardInterrupt):
         raise click.Abort from None
     except MCPError as error:
-        raise fail(f"{error.message} (MCP error {error.code})") from None
+        raise fail(f"{error.message} (MCP error {error.code}){_advice(error, target)}") from None
     except EncodeError as error:
         raise fail(f"An argument cannot be sent: {error}") from None
-    except (ConnectionClosedError, TimeoutError) as error:
+    except ConnectionClosedError as error:
+        raise fail(f"{error}{_advice(error, target)}") from None
+    except TimeoutError as error:
         raise fail(error) from None
+
+
+def _advice(error: Failure, target: Endpoint | None) -> str:
+    """The command that would get the token that the server wants."""
+    if target is None or not isinstance(target.address, str) or has_credentials(target):
+        return ""
+    data = getattr(error, "data", None)
+    asked = challenge_in(error.status or 0, error.challenge)
+    scopes = data.get("requiredScopes") if isinstance(data, dict) else None
+    if asked is None and not isinstance(scopes, list):
+        return ""
+    command = ["mcpwire", "login", shown(target.address)]
+    if scopes := (asked.scopes if asked.steps_up else ()) if asked else scopes:
+        return f". To ask for them: {shlex.join([*command, '--scope', ' '.join(map(str, scopes))])}"
+    return f". Send a token with --header, or sign in: {shlex.join(command)}"

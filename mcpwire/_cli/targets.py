@@ -13,9 +13,10 @@ from urllib.parse import urlsplit
 
 import click
 
-from mcpwire._cli.config import PROJECT_FILES, Config, Target, split_command
 from mcpwire._cli.loading import Source, names_a_file
 from mcpwire._cli.options import config_file, together
+from mcpwire._client.config import PROJECT_FILES, Config, Target, split_command
+from mcpwire._client.document import ConfigError
 
 __all__ = ["HELP", "Target", "target_options"]
 
@@ -60,7 +61,7 @@ def _resolve(target: str, config: Path | None, headers: Sequence[str]) -> Target
     _check_url(found.address)
     given = dict(map(_header, headers))
     replaced = {name.lower() for name in given}
-    merged = {k: v.strip() for k, v in found.headers.items() if k.lower() not in replaced} | given
+    merged = {k: v for k, v in found.headers.items() if k.lower() not in replaced} | given
     for name, value in merged.items():
         if not (name + value).isascii() or not (name + value).isprintable():
             raise click.ClickException(f"The header {name!r} must be one line of ASCII")
@@ -86,13 +87,13 @@ def _check_url(url: str) -> None:
         raise click.ClickException(f"The URL is not valid: {error}") from None
 
 
+def _warn(problem: str) -> None:
+    click.echo(f"Warning: {problem}", err=True)
+
+
 def _find(text: str, config: Path | None) -> Target:
     if config is not None:
-        servers = Config(config)
-        if text not in servers.entries:
-            has = ", ".join(servers.entries) or 'none under "mcpServers" or "servers"'
-            raise click.ClickException(f"{config} has no server named {text}; it has {has}")
-        return servers.target(text)
+        return Config(config, _warn).target(text)
     if re.match(r"[A-Za-z][\w+.-]*://", text):
         return Target(text)
     if (file := names_a_file(text)) and os.path.isfile(file):
@@ -102,8 +103,8 @@ def _find(text: str, config: Path | None) -> Target:
     names: list[str] = []
     for path in filter(os.path.isfile, PROJECT_FILES.values()):
         try:
-            servers = Config(path)
-        except click.ClickException:
+            servers = Config(path, _warn)
+        except ConfigError:
             # A broken file matters only if the target could be a name in it.
             if command and command != [os.path.basename(text)]:
                 continue

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import functools
+import math
 import os
+import ssl
 from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -11,12 +13,13 @@ import anyio
 
 from mcpwire import types
 from mcpwire._client.callbacks import Callback, Callbacks, ProgressEar
-from mcpwire._client.endpoint import Endpoint, client_limits
-from mcpwire._client.follow import Follower
+from mcpwire._client.endpoint import RETRY_SECONDS, Endpoint, client_limits, tls_context
 from mcpwire._client.link import Ear, Link
 from mcpwire._client.opening import MODES
-from mcpwire._client.reading import Result, read_result
+from mcpwire._client.options import SAVED, Auth, with_auth, with_bearer
+from mcpwire._client.reading import ReadCall, Result, read_call, read_result
 from mcpwire._client.remote import Remote, until_complete
+from mcpwire._client.updates import Contents, Updates
 from mcpwire._protocol.adapt import ELICIT, LIST_ROOTS, SAMPLE
 from mcpwire._protocol.framing import Object, from_model, present
 from mcpwire._protocol.topics import changing_lists, is_uri
@@ -58,9 +61,16 @@ class Client:
         max_message_bytes: int = 64 * MIB,
         access_token: AccessToken | None = None,
         path: str = "/mcp",
+        auth: Auth | None = None,
+        verify: bool | str | os.PathLike[str] | ssl.SSLContext = True,
+        inherit_env: bool = True,
+        retry_seconds: float = RETRY_SECONDS,
+        check_output: bool = False,
     ) -> None:
         if mode not in MODES:
             raise ValueError(f"mode must be one of {', '.join(MODES)}, not {mode!r}")
+        if not 0 <= retry_seconds < math.inf:
+            raise ValueError(f"retry_seconds must be 0 or more, not {retry_seconds!r}")
         answerers = {
             ELICIT: elicitation_callback,
             SAMPLE: sampling_callback,
@@ -70,17 +80,27 @@ class Client:
         self._timeout = read_timeout_seconds
         self._max_rounds = input_required_max_rounds
         address: Any = getattr(server, "_runtimes", server)
-        headers = _with_bearer(headers or {}, access_token, in_memory=address is not server)
+        headers = with_bearer(headers or {}, access_token, in_memory=address is not server)
         self._app, self._held = None, contextlib.AsyncExitStack()
         if callable(address):
             from mcpwire._client.asgi import HostedApp
 
             self._app = HostedApp(address)
             address = self._app.url(path, transport)
-        limits = client_limits(max_message_bytes)
         endpoint = Endpoint(
-            address, transport, headers, env or {}, cwd, limits, access_token, self._app
+            address,
+            transport,
+            headers,
+            env or {},
+            cwd,
+            client_limits(max_message_bytes),
+            access_token,
+            self._app,
+            tls=tls_context(verify),
+            inherit_env=inherit_env,
+            retry_seconds=retry_seconds,
         )
+        endpoint = with_auth(endpoint, auth)
         info = from_model(client_info) if client_info else None
         self._new_remote = functools.partial(Remote, endpoint, mode, info)
         self._log_level = log_level or ("debug" if logging_callback else None)
@@ -93,6 +113,31 @@ class Client:
         self._capabilities = present(implied | (capabilities or {}))
         self._remote = self._new_remote()
         self._remote.closed = True
+        self._outputs = None
+        if check_output:
+            from mcpwire._client.outputs import OutputCheck
+
+            self._outputs = OutputCheck(self._list_tools)
+
+    @classmethod
+    def from_config(
+        cls, name: str, path: str | os.PathLike[str] | None = None, **options: Any
+    ) -> Self:
+        """For a server in a host's config file, by default one of this folder's.
+
+        `options` are those of `Client`, and add to the entry's own `headers` and `env`.
+        """
+        from mcpwire._client.config import find_target
+
+        target = find_target(name, path)
+        given = options.pop("headers", None) or {}
+        replaced = {*map(str.lower, given), *(["authorization"] if options.get("auth") else [])}
+        own = {key: value for key, value in target.headers.items() if key.lower() not in replaced}
+        env = {**target.env, **(options.pop("env", None) or {})}
+        if "auth" not in options or not isinstance(target.address, str):
+            options["auth"] = SAVED
+        options = {"transport": target.transport, "cwd": target.cwd} | options
+        return cls(target.address, headers={**own, **given}, env=env, **options)
 
     async def __aenter__(self) -> Self:
         if not self._remote.closed:
@@ -104,7 +149,7 @@ class Client:
         try:
             if self._app is not None:
                 await self._held.enter_async_context(self._app.running())
-            link = await remote.link()
+            link = await remote.open()
             if self._callbacks.on_message is not None and link.revision.stateless:
                 await self._follow_lists()
         except BaseException:
@@ -162,7 +207,7 @@ class Client:
             self._deadline(method, read_timeout_seconds),
             self._ear(progress_callback) as ear,
         ):
-            result = await self._send(method, params or {}, ear)
+            result = await self._send(method, params or {}, ear, read_timeout_seconds)
             if result.get("resultType") != "task":
                 return result
             from mcpwire._client.tasks import Waiter, id_of
@@ -172,8 +217,12 @@ class Client:
     def _ear(self, callback: Callback | None) -> contextlib.AbstractAsyncContextManager[Ear | None]:
         return contextlib.nullcontext() if callback is None else ProgressEar(callback, self._remote)
 
-    def _send(self, method: str, params: Object, ear: Ear | None) -> Awaitable[Object]:
-        send = functools.partial(self._remote.request, method, ear=ear)
+    def _send(
+        self, method: str, params: Object, ear: Ear | None, seconds: float | None
+    ) -> Awaitable[Object]:
+        # The refusal says more than a timeout would.
+        seconds = self._timeout if seconds is None else seconds
+        send = functools.partial(self._remote.request, method, ear=ear, seconds=seconds)
         return until_complete(send, params, self._remote, self._max_rounds, method == "tools/call")
 
     def _deadline(
@@ -183,14 +232,20 @@ class Client:
         return contextlib.nullcontext() if seconds is None else _within(seconds, method)
 
     async def notify(self, method: str, params: Object | None = None) -> None:
-        await (await self._remote.link()).notify(method, params)
+        await self._remote.notify(method, params)
 
-    async def _list(self, method: str, model: type[Result]) -> Result:
+    async def _list(self, method: str, model: type[Result], seconds: float | None = None) -> Result:
         async with self._deadline(method):
-            return read_result(model, await self._remote.list_all(method))
+            return read_result(model, await self._remote.list_all(method, seconds or self._timeout))
 
     async def list_tools(self) -> types.ListToolsResult:
-        return await self._list("tools/list", types.ListToolsResult)
+        return await self._list_tools()
+
+    async def _list_tools(self, retry_seconds: float | None = None) -> types.ListToolsResult:
+        listed = await self._list("tools/list", types.ListToolsResult, retry_seconds)
+        if self._outputs is not None:
+            self._outputs.learn(listed)
+        return listed
 
     async def list_resources(self) -> types.ListResourcesResult:
         return await self._list("resources/list", types.ListResourcesResult)
@@ -211,9 +266,13 @@ class Client:
         meta: Object | None = None,
     ) -> types.CallToolResult:
         """A tool that fails gives a result with `is_error`, not an exception."""
-        params = _call(name, arguments, meta)
-        result = await self.request("tools/call", params, read_timeout_seconds, progress_callback)
-        return read_result(types.CallToolResult, result)
+        params, read = _call(name, arguments, meta), await self._reader_for(name)
+        return await read(
+            await self.request("tools/call", params, read_timeout_seconds, progress_callback)
+        )
+
+    async def _reader_for(self, tool: str) -> ReadCall:
+        return read_call if self._outputs is None else await self._outputs.reader_for(tool)
 
     async def start_tool(
         self,
@@ -228,14 +287,15 @@ class Client:
         from mcpwire._client.tasks import TaskHandle, id_of
 
         method, params = "tools/call", _call(name, arguments, meta)
+        read = await self._reader_for(name)
         async with (
             self._deadline(method, read_timeout_seconds),
             self._ear(progress_callback) as ear,
         ):
-            result = await self._send(method, params, ear)
+            result = await self._send(method, params, ear, read_timeout_seconds)
         if result.get("resultType") == "task":
-            return TaskHandle(self._remote, id_of(result), on_progress=progress_callback)
-        return TaskHandle(self._remote, None, result)
+            return TaskHandle(self._remote, id_of(result), on_progress=progress_callback, read=read)
+        return TaskHandle(self._remote, None, result, read=read)
 
     def task(self, task_id: str) -> "TaskHandle":
         """A task that this caller started earlier, in any process."""
@@ -266,20 +326,35 @@ class Client:
         params = present({"ref": from_model(ref), "argument": dict(argument), "context": context})
         return read_result(types.CompleteResult, await self.request("completion/complete", params))
 
+    def subscribe(
+        self, uri: str, *others: str
+    ) -> contextlib.AbstractAsyncContextManager[AsyncIterator[str]]:
+        """Yields a URI after each change, and once after a reconnection. Unread ones merge."""
+        return self._updates(uri, *others)
+
     @contextlib.asynccontextmanager
-    async def subscribe(self, uri: str) -> AsyncIterator[AsyncIterator[str]]:
-        """Yields the URI after each change, and once after a reconnection. Unread ones merge."""
-        if not is_uri(uri := str(uri)):
-            raise ValueError(f"{uri!r} is not a URI with a scheme, such as config://app")
-        follower = self._remote.follow(uri)
-        updates = _Updates(follower)
+    async def watch(
+        self, uri: str, *others: str
+    ) -> AsyncIterator[AsyncIterator[tuple[str, types.ReadResourceResult | None]]]:
+        """Yields each URI with its contents, now and after each change. None: it does not exist."""
+        async with self._updates(uri, *others) as updates:
+            # Subscribed first, so that no change falls between the reading and the subscription.
+            for each in _uris(uri, *others):
+                updates.add(each)
+            yield Contents(updates, self.read_resource)
+
+    @contextlib.asynccontextmanager
+    async def _updates(self, *uris: str) -> AsyncIterator[Updates]:
+        followers = [self._remote.follow(uri) for uri in _uris(*uris)]
+        updates = Updates(followers)
         try:
             async with self._deadline("the subscription"):
-                await follower.established()
+                for follower in followers:
+                    await follower.established()
             yield updates
         finally:
             with anyio.CancelScope(shield=True):
-                await follower.aclose()
+                await asyncio.gather(*(follower.aclose() for follower in followers))
 
     async def list_events(self) -> types.ListEventsResult:
         from mcpwire._client.events import list_types
@@ -347,25 +422,20 @@ class Client:
                 await webhook.aclose()
 
 
-def _with_bearer(
-    headers: Mapping[str, str], token: AccessToken | None, *, in_memory: bool
-) -> Mapping[str, str]:
-    if token is None:
-        return headers
-    if not isinstance(token, AccessToken):
-        advice = 'for the text of one, write headers={"Authorization": "Bearer ..."}'
-        raise TypeError(f"access_token takes a mcpwire.auth.AccessToken; {advice}")
-    if not (token.token or in_memory):
-        raise ValueError(
-            "Only a Server takes a caller on trust. Anything else checks what is sent, so give "
-            "headers=, or an AccessToken that has its token="
-        )
-    has_own = any(name.lower() == "authorization" for name in headers)
-    return (
-        headers
-        if has_own or not token.token
-        else {**headers, "Authorization": f"Bearer {token.token}"}
-    )
+async def tools_of(client: Client, retry_seconds: float) -> list[types.Tool]:
+    """For a group, whose other servers must not wait long for one that is down."""
+    if "tools" not in client.server_capabilities:
+        return []
+    return (await client._list_tools(retry_seconds)).tools  # noqa: SLF001
+
+
+def _uris(*given: str) -> list[str]:
+    for uri in given:
+        if isinstance(uri, list | tuple | set):
+            raise TypeError("Give each URI as an argument of its own, as in subscribe(*uris)")
+        if not is_uri(str(uri)):
+            raise ValueError(f"{str(uri)!r} is not a URI with a scheme, such as config://app")
+    return [*dict.fromkeys(map(str, given))]
 
 
 def _call(name: str, arguments: Object | None, meta: Object | None) -> Object:
@@ -377,31 +447,6 @@ def _subscription(
 ) -> Object:
     age = None if max_age is None else int(max_age * 1000)
     return {"name": name, "arguments": arguments or {}, "cursor": cursor, "maxAgeMs": age}
-
-
-class _Updates:
-    def __init__(self, follower: Follower) -> None:
-        self._follower = follower
-        self._unread: dict[str, None] = {}
-        self._stirred = asyncio.Event()
-        follower.on_change, follower.on_end = self._add, self._stirred.set
-
-    def _add(self, uri: str) -> None:
-        self._unread[uri] = None
-        self._stirred.set()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> str:
-        while not self._unread:
-            if self._follower.error is not None:
-                raise self._follower.error
-            self._stirred.clear()
-            await self._stirred.wait()
-        uri = next(iter(self._unread))
-        del self._unread[uri]
-        return uri
 
 
 @contextlib.asynccontextmanager

@@ -1,20 +1,20 @@
 """Where a server is, and what it takes to reach it. The client and the bridge both start here."""
 
 import os
+import ssl
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
-from urllib.parse import urlsplit
 
-from mcpwire._protocol import framing
-from mcpwire._session.peer import read_error
+from mcpwire._client.credentials import Credentials
 from mcpwire._session.settings import MIB, Limits
 from mcpwire.auth import AccessToken
-from mcpwire.errors import ConnectionClosedError, MCPError
 
 if TYPE_CHECKING:
     from mcpwire._client.asgi import HostedApp
     from mcpwire._runtime.runtime import Runtimes
+
+RETRY_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -30,38 +30,29 @@ class Endpoint:
     access_token: AccessToken | None = None
     # What answers for the URL, in place of the network.
     app: "HostedApp | None" = None
+    credentials: Credentials = field(default_factory=Credentials)
+    # None trusts what the system does.
+    tls: ssl.SSLContext | None = None
+    inherit_env: bool = True
+    # How long something that did not get through is tried again.
+    retry_seconds: float = RETRY_SECONDS
 
 
 def client_limits(max_message_bytes: int) -> Limits:
     return Limits(max_message_bytes=max_message_bytes, max_depth=512)
 
 
-class HttpStatus(ConnectionClosedError):
-    """An HTTP error that is not an MCP server's own."""
-
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-def shown(url: str) -> str:
-    """Without the password and query, which may be secrets."""
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-
-
-def is_local(url: str) -> bool:
-    """A proxy from the environment could not reach this machine's loopback."""
-    host = urlsplit(url).hostname or ""
-    return host in ("localhost", "::1") or host.startswith("127.")
-
-
-def refusal(where: str, status: int, body: bytes) -> MCPError | HttpStatus:
+def tls_context(verify: bool | str | os.PathLike[str] | ssl.SSLContext) -> ssl.SSLContext | None:
+    if isinstance(verify, ssl.SSLContext):
+        return verify
+    if verify is True:
+        return None
+    if verify is False:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context
     try:
-        message = framing.decode(body)
-    except MCPError:
-        message = None
-    if isinstance(message, dict) and "jsonrpc" in message and "error" in message:
-        return read_error(message)
-    text = " ".join(body[:200].decode(errors="replace").split())
-    return HttpStatus(f"{where} answered HTTP {status}{': ' if text else ''}{text}", status)
+        # An empty name, as from an unset variable, would fall back to the system's.
+        return ssl.create_default_context(cafile=os.path.abspath(verify))
+    except OSError as error:
+        raise ValueError(f"verify must name a file of certificates; {verify}: {error}") from None

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Self
 
 from mcpwire import types
 from mcpwire._client.callbacks import Callback
-from mcpwire._client.link import Backoff, Ear
+from mcpwire._client.failures import Backoff, is_transient
+from mcpwire._client.link import Ear
 from mcpwire._client.reading import read_result
 from mcpwire._client.remote import Remote
 from mcpwire._log import logger
@@ -24,11 +25,8 @@ _REMEMBERED_IDS = 10_000
 _USUAL_HEARTBEAT, _ANSWER_SECONDS = 30.0, 30.0
 
 
-def is_transient(error: Exception) -> bool:
-    """Whether trying again later may work."""
-    if isinstance(error, MCPError):
-        return error.code in (*codes.TRANSIENT, events.RESOURCE_EXHAUSTED)
-    return isinstance(error, OSError)
+def may_pass(error: Exception) -> bool:
+    return is_transient(error) or getattr(error, "code", None) == events.RESOURCE_EXHAUSTED
 
 
 def seconds_in(message: Object, name: str, default: float) -> float:
@@ -168,6 +166,7 @@ class Inbox:
 class Subscription(Ear):
     """Fills an inbox, across reconnections."""
 
+    is_subscription = True
     min_poll_interval = 1.0
 
     def __init__(
@@ -207,7 +206,7 @@ class Subscription(Ear):
             except _SchemaChanged:
                 follow = None
             except (MCPError, OSError) as error:
-                if self._remote.closed or not (self.established.done() and is_transient(error)):
+                if self._remote.closed or not (self.established.done() and may_pass(error)):
                     raise
                 logger.debug("Following %s again, after: %s", self._params["name"], error)
             if self._inbox.full:

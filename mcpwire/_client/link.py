@@ -2,40 +2,46 @@
 
 import asyncio
 import contextlib
-import random
-import time
+import re
 from collections.abc import Callable
+from typing import Any
 
+from mcpwire._client import reading
+from mcpwire._client.endpoint import Endpoint
+from mcpwire._client.failures import FAILURES, NotDelivered, explain
 from mcpwire._log import logger
-from mcpwire._protocol import framing
+from mcpwire._protocol import codes, framing
 from mcpwire._protocol.codes import LIMIT_EXCEEDED, quoted, unknown_method
 from mcpwire._protocol.events import settings_in
 from mcpwire._protocol.framing import Object, RequestId
 from mcpwire._protocol.headers import Mirrors
+from mcpwire._protocol.methods import is_long_lived
 from mcpwire._protocol.revisions import ASSUMED, SERVER_INFO_KEY, SUBSCRIPTION_KEY, Revision
 from mcpwire._protocol.tasks import is_declared
 from mcpwire._session.outbox import Outbox
 from mcpwire._session.peer import CANCELLED, Call, Peer, read_error
-from mcpwire._session.settings import Limits
 from mcpwire.errors import ConnectionClosedError, MCPError
 
 PROGRESS = "notifications/progress"
 LOG = "notifications/message"
 # Before these are answered there is no conversation in which to cancel them.
 OPENINGS = ("initialize", "server/discover")
-_FIRST_DELAY, _LONGEST_DELAY = 0.1, 5.0
-# A connection that lasts this long was a success, not a server that hangs up at once.
-_STEADY = 1.0
+# The notifications that mean something only to the request that they name.
+_OF_A_REQUEST = re.compile(
+    r"notifications/(progress|subscriptions|resources|tools|prompts|events|tasks)(/|$)"
+)
 
 
-class NotDelivered(ConnectionClosedError):
-    """The request certainly did not run, so a new connection may take it."""
+def is_of_a_request(method: str) -> bool:
+    return _OF_A_REQUEST.match(method) is not None
 
 
 class Ear:
     """Hears what a server says during one request or, as a link's default, apart from any."""
 
     wants_progress = False
+    # Whether it takes only the protocol's own notifications, and leaves custom ones to the link's.
+    is_subscription = False
 
     def notified(self, method: str, params: Object) -> None:
         pass
@@ -53,27 +59,37 @@ class Link(Peer):
     may_be_stateless = True
     is_process = False
     may_die_of_probe = False
+    # Whether it is one connection, and so stays with one worker and ends with its first token.
+    is_socket = False
+    # Seconds that the server wants a client to wait before it opens a stream again.
+    pause = 0.0
 
-    def __init__(self, where: str, limits: Limits) -> None:
-        super().__init__(limits, asyncio.get_running_loop())
+    def __init__(self, where: str, endpoint: Endpoint) -> None:
+        super().__init__(endpoint.limits, asyncio.get_running_loop())
         self.where = where
+        self.endpoint = endpoint
         self.ear = Ear()
         # The server's answer to `initialize` or `server/discover`.
         self.introduction: Object = {}
         # Called when notices may have been missed, though the link lives on.
         self.on_gap: Callable[[], None] = lambda: None
-        # How far the opening got, and the last HTTP refusal: they tell what to try next.
+        # Called when the server refuses to send any more of them.
+        self.on_denial: Callable[[Exception], None] = lambda error: None
+        # How far the opening got, which tells what to try next.
         self.last_opening = ""
-        self.last_status = 0
         # The mirrored headers of each tool and event type, by its list's method and its name.
         self.mirrors: dict[tuple[str | None, str], Mirrors] = {}
         # Whether the server has asked for the Tasks extension, which it did not declare at first.
         self.wants_tasks = False
-        self.outbox = Outbox(limits.max_queued_bytes)
+        # The bearer token that it sent last.
+        self.token: str | None = None
+        self.outbox = Outbox(self.limits.max_queued_bytes)
         # Set once the link takes no new request.
         self.lost = asyncio.Event()
         self.reason = f"The connection to {where} closed"
-        self._calls: dict[RequestId, tuple[Object, Ear | None]] = {}
+        self._calls: dict[RequestId, tuple[str, Object, Ear | None]] = {}
+        # Each reply that named no request, and the unanswered requests that it could be for.
+        self._strays: list[tuple[MCPError, set[RequestId]]] = []
         self._opened: asyncio.Future[None] = self.loop.create_future()
         self.life: asyncio.Task[None] | None = None
 
@@ -93,7 +109,7 @@ class Link(Peer):
         return self.revision.stateless and declared
 
     async def live(self) -> None:
-        """Connect, call `opened()`, carry messages until `lost` is set, and release everything."""
+        """Connect, call `opened()`, carry messages until `spent()`, and release everything."""
         raise NotImplementedError
 
     async def open(self) -> None:
@@ -104,11 +120,19 @@ class Link(Peer):
         if not self._opened.done():
             self._opened.set_result(None)
 
+    async def spent(self) -> None:
+        """Once it takes no new request, each one under way still learns for itself if it ran."""
+        await self.lost.wait()
+        while self.pending and not self.closed:
+            await asyncio.wait(self.pending.values())
+            await asyncio.sleep(0)
+        self.close(self.reason)
+
     async def _live(self) -> None:
         failure: Exception | None = None
         try:
             await self.live()
-        except (MCPError, ConnectionClosedError) as error:
+        except FAILURES as error:
             failure = error
         except Exception as error:
             action = "Lost the connection to" if self._opened.done() else "Cannot connect to"
@@ -136,16 +160,25 @@ class Link(Peer):
         request_id, answer = self.expect()
         if ear is not None and ear.wants_progress:
             params = {**params, "_meta": {**params.get("_meta", {}), "progressToken": request_id}}
-        self._calls[request_id] = (params, ear)
+        self._calls[request_id] = (method, params, ear)
         try:
             self.send_request(request_id, method, params, ear)
             return await answer
         except asyncio.CancelledError:
             if method not in OPENINGS and not self.closed:
                 self.abandon(request_id)
+            # It may never be answered now, so no other request can be told by elimination.
+            self._strays = [each for each in self._strays if request_id not in each[1]]
+            raise
+        except MCPError as error:
+            if self.is_socket and error.code == codes.UNAVAILABLE and not error.may_have_run:
+                # Its worker is stopping, and a new connection may reach another.
+                self.lost.set()
             raise
         finally:
             del self.pending[request_id], self._calls[request_id]
+            if self._strays:
+                self._narrow_strays()
 
     def send_request(
         self, request_id: RequestId, method: str, params: Object, ear: Ear | None
@@ -162,39 +195,73 @@ class Link(Peer):
         """Make sure that the server can speak apart from any request. False if it cannot."""
         return True
 
-    def fail(self, request_id: RequestId | None, error: Exception) -> None:
-        answer = None if request_id is None else self.pending.get(request_id)
-        if answer is not None and not answer.done():
-            answer.set_exception(error)
+    def took_new_token(self) -> None:
+        """The credentials have one with more scopes. Most links send it with the next request."""
 
-    def hear(self, data: bytes, ear: Ear | None = None) -> None:
+    def is_waiting(self, request_id: RequestId | None) -> bool:
+        return request_id in self.pending and not self.pending[request_id].done()
+
+    def fail(self, request_id: RequestId | None, error: Exception) -> None:
+        if request_id is not None and self.is_waiting(request_id):
+            self.pending[request_id].set_exception(error)
+
+    def hear(self, data: bytes, owner: RequestId | None = None) -> None:
+        """`owner` is the request on whose own response it came."""
         try:
-            message = framing.decode(data, self.limits.max_depth)
+            message = reading.decode(data, self.limits.max_depth)
         except MCPError as error:
             if error.code == LIMIT_EXCEEDED:
                 self.close(f"A message from {self.where} cannot be read: {error}")
-            message = None
-        if type(message) is dict and "error" in message and message.get("id") is None:
-            self._blame(read_error(message))
+                return
+            message = reading.broken_reply(data, f"A reply from {self.where} cannot be read")
+        if reading.is_reply(message):
+            self._settle(message.get("id"), message, owner)
         elif type(message) is list or (type(message) is dict and "jsonrpc" in message):
-            self.accept(message, self.outbox, ear)
+            ear = self._calls[owner][2] if owner in self._calls else None
+            self.accept(message, self.outbox_for(owner), ear)
         else:
             logger.warning("%s sent something that is not MCP: %s", self.where, quoted(data))
 
+    def outbox_for(self, owner: RequestId | None) -> Outbox:
+        """Takes the answers to what the server asks during that request."""
+        return self.outbox
+
+    def _settle(self, request_id: Any, message: Object, owner: RequestId | None = None) -> None:
+        if (own_id := reading.own_id(request_id)) is not None and 0 < own_id <= self._last_id:
+            super()._settle(own_id, message)
+            return
+        error = read_error(message)
+        if owner is not None:
+            self.fail(owner, error)
+        else:
+            self._blame(error)
+
     def _blame(self, error: MCPError) -> None:
         """A server that cannot read a request cannot say which. Its caller must not wait on."""
-        suspects = list(self._calls)
+        waiting = filter(self.is_waiting, self._calls)
+        suspects = {each for each in waiting if not is_long_lived(self._calls[each][0])}
         if error.code == LIMIT_EXCEEDED and isinstance(error.data, dict):
-            suspects = [each for each in suspects if self._exceeds(each, error.data)]
-        elif len(suspects) != 1:
-            suspects = []
-        for request_id in suspects:
-            self.fail(request_id, error)
-        if not suspects:
-            logger.warning("%s could not read a message: %s", self.where, error)
+            for request_id in [each for each in self._calls if self._exceeds(each, error.data)]:
+                self.fail(request_id, error)
+            return
+        if len(suspects) != 1:
+            logger.warning("%s sent a reply that names no request: %s", self.where, error)
+        # Old servers answer an unknown notification with this, and that is no call's reply.
+        if suspects and (len(suspects) == 1 or error.code != codes.METHOD_NOT_FOUND):
+            self._strays.append((error, suspects))
+            self._narrow_strays()
+
+    def _narrow_strays(self) -> None:
+        """When as many requests are left as there are stray replies, those were theirs."""
+        left = ((error, set(filter(self.is_waiting, ids))) for error, ids in self._strays)
+        self._strays = [(error, ids) for error, ids in left if ids]
+        for error, ids in self._strays:
+            if sum(others <= ids for _, others in self._strays) >= len(ids):
+                for request_id in ids:
+                    self.fail(request_id, error)
 
     def _exceeds(self, request_id: RequestId, limit: Object) -> bool:
-        data = framing.request(request_id, "x" * 32, self._calls[request_id][0])
+        data = framing.request(request_id, "x" * 32, self._calls[request_id][1])
         if limit.get("limit") != "max_depth":
             return bool(len(data) > limit.get("value", 0))
         with contextlib.suppress(MCPError):
@@ -205,50 +272,32 @@ class Link(Peer):
     def notified(self, call: Call) -> None:
         method, params = call.method, call.params
         if method == CANCELLED:
-            request_id = framing.id_of(params, "requestId")
             if self.revision.stateless:
-                self.fail(request_id, ConnectionClosedError("The server ended the subscription"))
+                ended = ConnectionClosedError("The server ended the subscription")
+                self.fail(reading.own_id(params.get("requestId")), ended)
             else:
-                self.cancel(request_id)
-            return
-        if method == PROGRESS:
-            owner = framing.id_of(params, "progressToken")
-        else:
-            owner = framing.id_of(params.get("_meta"), SUBSCRIPTION_KEY)
-        if owner is None:
-            (call.source or self.ear).notified(method, params)
-        elif owner in self._calls and (ear := self._calls[owner][1]):
+                self.cancel(framing.id_of(params, "requestId"))
+        elif method == codes.TOKEN_EXPIRED and self.is_socket:
+            self.lost.set()
+        elif (ear := self._ear_for(call)) is not None:
             ear.notified(method, params)
+
+    def _ear_for(self, call: Call) -> Ear | None:
+        if call.method == PROGRESS:
+            named = framing.id_of(call.params, "progressToken")
+        else:
+            named = framing.id_of(call.params.get("_meta"), SUBSCRIPTION_KEY)
+        ear: Ear | None = call.source
+        if named is not None:
+            if (owner := reading.own_id(named)) is None or owner not in self._calls:
+                return None if is_of_a_request(call.method) else self.ear
+            ear = self._calls[owner][2]
+        if ear is None or (ear.is_subscription and not is_of_a_request(call.method)):
+            return self.ear
+        return ear
 
     async def handle(self, call: Call) -> Object:
         if call.method == "ping":
             return {}
         ear: Ear = call.source or self.ear
         return await ear.asked(call.method, call.params)
-
-
-def explain(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    if isinstance(error, OSError) and error.strerror:
-        return error.strerror
-    return str(error) or type(error).__name__
-
-
-class Backoff:
-    """Waits between attempts to reconnect."""
-
-    def __init__(self) -> None:
-        self._delay = _FIRST_DELAY
-        self._connected_at: float | None = None
-
-    def connected(self) -> None:
-        self._connected_at = time.monotonic()
-
-    async def wait(self, at_least: float = 0) -> None:
-        if self._connected_at is not None and time.monotonic() - self._connected_at > _STEADY:
-            self._delay = _FIRST_DELAY
-        self._connected_at = None
-        # The spread keeps a restarted server from meeting all of its clients at once.
-        await asyncio.sleep(max(at_least, self._delay * random.uniform(0.5, 1)))
-        self._delay = min(2 * self._delay, _LONGEST_DELAY)

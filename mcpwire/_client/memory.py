@@ -3,25 +3,29 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from mcpwire._client.endpoint import Endpoint, refusal
+from mcpwire._client.endpoint import Endpoint
+from mcpwire._client.failures import Failure, refusal
 from mcpwire._client.link import Link
+from mcpwire._protocol.codes import Refusal
 from mcpwire._runtime.runtime import Runtime, Runtimes
 from mcpwire._runtime.session import Connection
 from mcpwire._runtime.source import Source, Trusted
 from mcpwire._server.connection import blank_scope
 from mcpwire._session.outbox import Pump
-from mcpwire.transports._http import bearer
+from mcpwire.transports import _http
+from mcpwire.transports._http import Response, bearer
 
 
 class MemoryLink(Link):
     def __init__(self, runtimes: Runtimes, endpoint: Endpoint) -> None:
-        super().__init__(runtimes.name, endpoint.limits)
+        super().__init__(runtimes.name, endpoint)
         self._runtimes = runtimes
-        self._endpoint = endpoint
 
     async def _source(self, runtime: Runtime) -> Source:
         """Whoever says who they are gets no more than that caller would over the network."""
-        token, headers = self._endpoint.access_token, self._endpoint.headers
+        token, headers = self.endpoint.access_token, self.endpoint.headers
+        if (sent := await self.endpoint.credentials.token()) is not None:
+            headers = {**headers, "Authorization": f"Bearer {sent}"}
         if token is None and not headers:
             return Trusted()
         from mcpwire.transports._asgi.app import AsgiRequest
@@ -38,8 +42,12 @@ class MemoryLink(Link):
         if settings.verifier is not None:
             request.identify(await bearer.authenticate(request, settings.verifier, settings))
         if settings.guard is not None and (answer := await settings.guard(runtime, request)):
-            raise refusal(self.where, answer.status, answer.body)
+            raise self._refusal(answer)
         return request
+
+    def _refusal(self, answer: Response) -> Failure:
+        headers = {name.decode().lower(): value.decode("latin-1") for name, value in answer.headers}
+        return refusal(self.where, answer.status, answer.body, headers)
 
     async def live(self) -> None:
         sent: asyncio.Queue[list[bytes] | None] = asyncio.Queue()
@@ -57,7 +65,10 @@ class MemoryLink(Link):
             sent.put_nowait(None)
 
         async with self._runtimes.running(brief=True) as runtime:
-            source = await self._source(runtime)
+            try:
+                source = await self._source(runtime)
+            except Refusal as error:
+                raise self._refusal(_http.refusal(error)) from None
             async with asyncio.TaskGroup() as tasks:
                 self.opened()
                 tasks.create_task(send_all())

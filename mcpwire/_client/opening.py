@@ -1,17 +1,19 @@
 """Finds out which revision a server speaks, and opens the conversation in it."""
 
 import asyncio
+import contextlib
 from typing import Any
 
-from mcpwire._client.endpoint import HttpStatus
+from mcpwire._client.failures import FAILURES, Failure, HttpStatus, Unanswered, is_busy, is_denial
 from mcpwire._client.link import Link
+from mcpwire._client.reading import read_introduction
 from mcpwire._protocol import codes, revisions
 from mcpwire._protocol.framing import Object
 from mcpwire.errors import MCPError
 
 MODES = ("auto", "legacy", *revisions.REVISIONS)
 # Some servers of the session era say nothing at all to a method that they do not know.
-_PROBE_SECONDS = 5
+_PROBE_SECONDS, _SECOND_PROBE_SECONDS = 5, 1
 _FROM_A_STATELESS_SERVER = (
     codes.HEADER_MISMATCH,
     codes.MISSING_CAPABILITY,
@@ -36,23 +38,38 @@ async def introduce(link: Link, mode: str, info: Object, capabilities: Object) -
     if mode != "auto" or not link.may_be_stateless:
         return await _initialize(link, pinned, info, capabilities)
     try:
-        async with asyncio.timeout(None if link.has_request_streams else _PROBE_SECONDS):
+        async with link.endpoint.credentials.timeout(_PROBE_SECONDS):
             return await _discover(link, revisions.LATEST, info, capabilities)
     except TimeoutError:
-        try:
-            return await _initialize(link, None, info, capabilities)
-        except MCPError:
-            # It was only slow to start.
-            return await _discover(link, revisions.LATEST, info, capabilities)
-    except HttpStatus as error:
-        if error.status in (401, 403):
-            raise
-    except MCPError as error:
-        if error.code in _FROM_A_STATELESS_SERVER:
-            raise
-        if error.code == codes.UNSUPPORTED_VERSION and not _supported(error.data):
+        return await _after_silence(link, info, capabilities)
+    except FAILURES as error:
+        if not _may_be_older(error):
             raise
     return await _initialize(link, None, info, capabilities)
+
+
+def _may_be_older(error: Failure) -> bool:
+    """Whether the probe may have failed only because the server does not know it."""
+    if is_denial(error) or is_busy(error) or error.status in (502, 504):
+        return False
+    if isinstance(error, MCPError):
+        is_newer = error.code == codes.UNSUPPORTED_VERSION and not _supported(error.data)
+        return not (is_newer or error.code in _FROM_A_STATELESS_SERVER)
+    return isinstance(error, HttpStatus | Unanswered)
+
+
+async def _after_silence(link: Link, info: Object, capabilities: Object) -> None:
+    """The server is either an old one, or was only slow to start."""
+    try:
+        await _initialize(link, None, info, capabilities)
+    except MCPError:
+        await _discover(link, revisions.LATEST, info, capabilities)
+        return
+    if link.has_request_streams:
+        # It is awake now, and on HTTP a session binds no other request.
+        with contextlib.suppress(MCPError, OSError):
+            async with asyncio.timeout(_SECOND_PROBE_SECONDS):
+                await _discover(link, revisions.LATEST, info, capabilities)
 
 
 def _supported(data: Any) -> list[str]:
@@ -82,7 +99,7 @@ async def _discover(
         raise MCPError(codes.METHOD_NOT_FOUND, f"{link.where} does not speak {revision.version}")
     if revision.version not in offered:
         raise _no_common_revision(link, revision.version, offered)
-    link.revision, link.introduction = revision, result
+    link.revision, link.introduction = revision, read_introduction(result)
 
 
 async def _initialize(
@@ -94,7 +111,7 @@ async def _initialize(
     agreed = revisions.REVISIONS.get(str(result.get("protocolVersion")))
     if agreed is None or agreed.stateless or pinned not in (None, agreed):
         raise _no_common_revision(link, wanted, [result.get("protocolVersion")])
-    link.revision, link.introduction = agreed, result
+    link.revision, link.introduction = agreed, read_introduction(result)
     await link.notify("notifications/initialized")
 
 

@@ -2,26 +2,33 @@
 
 import asyncio
 import contextlib
-import functools
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeAlias
-from urllib.parse import urlsplit
+import sys
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
-from mcpwire._client.endpoint import Endpoint, HttpStatus
+from mcpwire._client import paging
+from mcpwire._client.attempts import Attempts
+from mcpwire._client.dialing import Dial, dials, may_be_another_transport
+from mcpwire._client.endpoint import Endpoint
+from mcpwire._client.failures import (
+    FAILURES,
+    after_running,
+    is_denial,
+)
 from mcpwire._client.follow import Follower, Followers
-from mcpwire._client.link import Ear, Link, NotDelivered
+from mcpwire._client.link import Ear, Link
 from mcpwire._client.opening import envelope, introduce
 from mcpwire._log import logger
 from mcpwire._protocol import tasks
-from mcpwire._protocol.codes import FORBIDDEN, HEADER_MISMATCH, INTERNAL_ERROR, UNAVAILABLE, quoted
+from mcpwire._protocol.codes import HEADER_MISMATCH, INTERNAL_ERROR, quoted
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.headers import find_mirrors
-from mcpwire._protocol.methods import CUSTOM, KNOWN_METHODS
-from mcpwire._protocol.revisions import LOG_LEVEL_KEY
+from mcpwire._protocol.methods import CUSTOM, KNOWN_METHODS, LISTS
+from mcpwire._protocol.revisions import CAPABILITIES_KEY, LOG_LEVEL_KEY, TRACE_KEYS
 from mcpwire._version import __version__
 from mcpwire.errors import ConnectionClosedError, MCPError
 
-Dial: TypeAlias = Callable[[], Link]
+T = TypeVar("T")
 
 _CONNECT_SECONDS = 60
 
@@ -38,12 +45,21 @@ class Remote(Ear):
         self.listens = False
         self.current: Link | None = None
         self.closed = False
+        self.endpoint = endpoint
         self._dials = dials(endpoint)
         self.mode = mode
         self._info = info or {"name": "mcpwire", "version": __version__}
         self._followers = Followers()
         self._links: set[Link] = set()
         self._connecting: asyncio.Task[Link] | None = None
+
+    async def open(self) -> Link:
+        """The first link. A server that is busy is waited for, and one that is absent is not."""
+
+        async def opened(link: Link) -> Link:
+            return link
+
+        return await self._insist(opened)
 
     async def link(self) -> Link:
         if self.closed:
@@ -66,9 +82,11 @@ class Remote(Ear):
             link = dial()
             try:
                 self.current = await self._open(link, dial)
-            except (MCPError, ConnectionClosedError) as error:
-                first = first or error
-                if not _may_be_another_transport(link, error):
+            except FAILURES as error:
+                # Whatever became of the opening, the call that waits for it was never sent.
+                error.may_have_run = False
+                first = error if first is None or is_denial(error) else first
+                if not may_be_another_transport(link, error):
                     break
             else:
                 self._dials = [dial]
@@ -89,12 +107,12 @@ class Remote(Ear):
         return link
 
     async def _open_in(self, mode: str, link: Link) -> Link:
-        link.ear, link.on_gap = self, self._followers.gap
+        link.ear, link.on_gap, link.on_denial = self, self._followers.gap, self._followers.denied
         self._links = {each for each in self._links if each.life and not each.life.done()} | {link}
         try:
-            async with asyncio.timeout(_CONNECT_SECONDS):
+            async with self.endpoint.credentials.timeout(_CONNECT_SECONDS):
                 await link.open()
-                await introduce(link, mode, self._info, self.capabilities)
+                await introduce(link, mode, self._info, self._declared(self.capabilities))
                 if not link.revision.stateless:
                     if self.listens:
                         await link.open_push()
@@ -118,18 +136,31 @@ class Remote(Ear):
     async def asked(self, method: str, params: Object) -> Object:
         return await self.ear.asked(method, params)
 
-    async def request(self, method: str, params: Object, ear: Ear | None = None) -> Object:
-        """Sends a request again only where the server has said that it did not run it."""
-        try:
-            return await self._request(method, params, ear)
-        except NotDelivered:
-            pass
-        except MCPError as error:
-            if not await self._learn_from(error, method):
-                raise
-        return await self._request(method, params, ear)
+    async def request(
+        self, method: str, params: Object, ear: Ear | None = None, seconds: float | None = None
+    ) -> Object:
+        """Sends a request again only if it is known not to have run, for at most `seconds`."""
+        return await self._insist(
+            lambda link: self._request(link, method, params, ear), method, seconds
+        )
 
-    async def _learn_from(self, error: MCPError, method: str) -> bool:
+    async def notify(self, method: str, params: Object | None) -> None:
+        await self._insist(lambda link: link.notify(method, params))
+
+    async def _insist(
+        self, send: Callable[[Link], Awaitable[T]], method: str = "", seconds: float | None = None
+    ) -> T:
+        attempts, link = None, None
+        while True:
+            try:
+                link = await self.link()
+                return await send(link)
+            except FAILURES as error:
+                attempts = attempts or Attempts(self, seconds)
+                if not await attempts.go_on_after(error, link, method):
+                    raise
+
+    async def learn_from(self, error: MCPError, method: str) -> bool:
         """Whether the request was refused for something that a second one will have."""
         if (link := self.current) is None or not link.revision.stateless:
             return False
@@ -147,12 +178,15 @@ class Remote(Ear):
         """A program that names its own extensions has those alone."""
         return "extensions" not in self.capabilities
 
-    async def _request(self, method: str, params: Object, ear: Ear | None) -> Object:
-        link = await self.link()
-        result = await link.call(method, self.stamped(link, params), ear)
-        if _lists_mirrors(link, method):
+    async def _request(self, link: Link, method: str, params: Object, ear: Ear | None) -> Object:
+        result = await link.call(method, self.stamped(link, _with_trace(params)), ear)
+        mirrors = _lists_mirrors(link, method)
+        if mirrors or method in LISTS:
             key = str(KNOWN_METHODS[method].entries)
-            result[key] = [entry for entry in result.get(key, ()) if _learn(link, method, entry)]
+            # Go writes null for an empty list.
+            if type(entries := result.get(key) or []) is not list:
+                raise MCPError(INTERNAL_ERROR, f"The server's {key} are not a list")
+            result[key] = [e for e in entries if _learn(link, method, e)] if mirrors else entries
         return result
 
     def stamped(self, link: Link, params: Object) -> Object:
@@ -164,19 +198,22 @@ class Remote(Ear):
         meta = envelope(link.revision, self._info, capabilities)
         if self.request_log_level:
             meta[LOG_LEVEL_KEY] = self.request_log_level
-        return {**params, "_meta": meta | params.get("_meta", {})}
+        meta |= params.get("_meta", {})
+        meta[CAPABILITIES_KEY] = self._declared(meta[CAPABILITIES_KEY])
+        return {**params, "_meta": meta}
 
-    async def list_all(self, method: str) -> Object:
-        key, seen = str(KNOWN_METHODS[method].entries), set()
-        result = await self.request(method, {})
-        while (cursor := result.pop("nextCursor", None)) is not None:
-            if str(cursor) in seen:
-                raise MCPError(INTERNAL_ERROR, f"{method} gave the cursor {quoted(cursor)} twice")
-            seen.add(str(cursor))
-            page = await self.request(method, {"cursor": cursor})
-            result[key].extend(page.get(key, ()))
-            result = page | {key: result[key]}
-        return result
+    def _declared(self, capabilities: Object) -> Object:
+        if not (implied := self.endpoint.credentials.extensions):
+            return capabilities
+        return capabilities | {"extensions": implied | capabilities.get("extensions", {})}
+
+    async def list_all(self, method: str, seconds: float | None = None) -> Object:
+        async def page(params: Object) -> Object:
+            result = await self.request(method, params, seconds=seconds)
+            return result | {key: result.get(key) or []}
+
+        key = str(KNOWN_METHODS[method].entries)
+        return await paging.all_pages(page, method, self.endpoint.limits.max_message_bytes)
 
     async def check_link(self, seconds: float) -> None:
         """Gives up a socket that no longer answers, since every new request would use it."""
@@ -193,7 +230,9 @@ class Remote(Ear):
 
     async def aclose(self) -> None:
         self.closed = True
-        tasks: list[asyncio.Task[Any]] = self._followers.stop_all()
+        tasks: list[asyncio.Task[Any]] = self._followers.end_all(
+            ConnectionClosedError("The client was closed")
+        )
         if self._connecting is not None:
             self._connecting.cancel()
             await asyncio.wait([self._connecting])
@@ -201,6 +240,21 @@ class Remote(Ear):
             link.close()
         if tasks := tasks + [link.life for link in self._links if link.life]:
             await asyncio.wait(tasks)
+        await self.endpoint.credentials.settle()
+
+
+def _with_trace(params: Object) -> Object:
+    """A program that traces has imported the API by now. Others pay nothing for it."""
+    if "opentelemetry.trace" not in sys.modules:
+        return params
+    from opentelemetry import propagate
+
+    carrier: Object = {}
+    propagate.inject(carrier)
+    meta = params.get("_meta", {})
+    if "traceparent" not in carrier or "traceparent" in meta:
+        return params
+    return params | {"_meta": {key: carrier[key] for key in TRACE_KEYS if key in carrier} | meta}
 
 
 def _lists_mirrors(link: Link, method: str) -> bool:
@@ -208,15 +262,10 @@ def _lists_mirrors(link: Link, method: str) -> bool:
     return is_list and link.revision.stateless and link.has_request_streams
 
 
-def _may_be_another_transport(link: Link, error: Exception) -> bool:
-    if isinstance(error, HttpStatus):
-        return error.status in (200, 400, 404, 405)
-    if not isinstance(error, MCPError) or error.code in (FORBIDDEN, UNAVAILABLE):
-        return False
-    return link.last_status in (400, 404, 405) or not link.last_opening
-
-
-def _learn(link: Link, listing: str, entry: Object) -> bool:
+def _learn(link: Link, listing: str, entry: Any) -> bool:
+    if type(entry) is not dict or type(entry.get("name")) is not str:
+        # Whoever reads the list says what is wrong with it.
+        return True
     try:
         link.mirrors[listing, entry["name"]] = find_mirrors(entry.get("inputSchema") or {})
     except ValueError as error:
@@ -224,41 +273,6 @@ def _learn(link: Link, listing: str, entry: Object) -> bool:
         logger.warning("Left out the %s %s: %s", noun, quoted(entry["name"]), error)
         return False
     return True
-
-
-def dials(endpoint: Endpoint) -> list[Dial]:
-    target: Any = endpoint.address
-    if hasattr(target, "running"):
-        from mcpwire._client.memory import MemoryLink
-
-        return [functools.partial(MemoryLink, target, endpoint)]
-    if isinstance(target, Sequence) and target and not isinstance(target, str | bytes):
-        from mcpwire._client.stdio import StdioLink
-
-        return [functools.partial(StdioLink, [str(part) for part in target], endpoint)]
-    url = urlsplit(target if isinstance(target, str) else "")
-    if url.scheme not in ("http", "https", "ws", "wss") or not url.hostname:
-        raise ValueError(
-            f"Client takes an http(s) or ws(s) URL, a command as a list, a Server or an ASGI app, "
-            f"not {target!r}"
-        )
-    if url.scheme in ("ws", "wss"):
-        from mcpwire._client.websocket import WebSocketLink
-
-        return [functools.partial(WebSocketLink, url.geturl(), endpoint)]
-    from mcpwire._client.sse import SseLink
-    from mcpwire._client.streamable import StreamableLink
-
-    choices: dict[str, Dial] = {
-        "http": functools.partial(StreamableLink, url.geturl(), endpoint),
-        "sse": functools.partial(SseLink, url.geturl(), endpoint),
-    }
-    if (transport := endpoint.transport) is None:
-        order = ("sse", "http") if url.path.rstrip("/").endswith("/sse") else ("http", "sse")
-        return [choices[name] for name in order]
-    if transport not in choices:
-        raise ValueError(f"transport must be 'http' or 'sse', not {transport!r}")
-    return [choices[transport]]
 
 
 async def until_complete(
@@ -289,5 +303,6 @@ async def until_complete(
             await asyncio.sleep(min(0.05 * 2**rounds, 1))
         if "requestState" in result:
             retry["requestState"] = result["requestState"]
-        result = await send(retry)
+        with after_running():
+            result = await send(retry)
     return result

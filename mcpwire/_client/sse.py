@@ -1,89 +1,147 @@
 """A server on the HTTP+SSE transport of 2024-11-05."""
 
 import asyncio
-import functools
+import contextlib
 from collections.abc import AsyncIterator
 from urllib.parse import urljoin
 
 import httpx2
 
-from mcpwire._client.endpoint import Endpoint, HttpStatus, refusal, shown
-from mcpwire._client.http import EVENTS, JSON, http_client, is_stream, read_body, read_events
-from mcpwire._client.link import Link, explain
+from mcpwire._client.endpoint import Endpoint
+from mcpwire._client.failures import FAILURES, Failure, HttpStatus, NotDelivered, Retries, explain
+from mcpwire._client.http import EVENTS, JSON, Http, is_stream, read_body, token_in
+from mcpwire._client.link import Link
+from mcpwire._client.streams import EventStream
+from mcpwire._client.urls import shown
 from mcpwire._protocol import framing
+from mcpwire._protocol.framing import RequestId
 from mcpwire._session.outbox import Pump
+from mcpwire.errors import ConnectionClosedError, MCPError
 
 _ENDPOINT_SECONDS = 10
+# Between pings to a server that sends no keep-alives, and for the answer to one.
+_PING_SECONDS = 30
+_PARTING_SECONDS = 1
 
 
 class SseLink(Link):
     may_be_stateless = False
+    is_socket = True
 
     def __init__(self, url: str, endpoint: Endpoint) -> None:
-        super().__init__(shown(url), endpoint.limits)
-        self._url = url
-        self._new_client = functools.partial(http_client, url, endpoint)
+        super().__init__(shown(url), endpoint)
+        self._http = Http(url, endpoint)
+        self._stream = EventStream(self.where, self.limits)
+        # Each request that is waiting and whose POST has begun. No other can have run.
+        self._posted: set[RequestId] = set()
+        self._stream_ended = False
 
     async def live(self) -> None:
-        async with (
-            self._new_client() as http,
-            http.stream("GET", self._url, headers={"Accept": EVENTS}) as response,
-        ):
+        async with self._http, self._http.request("GET", {"Accept": EVENTS}) as response:
             if not is_stream(response):
-                body = await read_body(response, self.limits)
-                raise refusal(self.where, response.status_code, body)
-            events = read_events(response, self.limits)
-            endpoint = urljoin(str(response.url), await self._endpoint(events))
-            self.opened()
-            tasks = [
-                asyncio.create_task(self._read(events)),
-                asyncio.create_task(self._write(http, endpoint)),
-            ]
+                raise await self._http.refusal(response)
+            address: asyncio.Future[str] = self.loop.create_future()
+            reader = asyncio.create_task(self._read(self._stream.events(response), address))
+            tasks = [reader]
             try:
-                await self.lost.wait()
-                await asyncio.wait(tasks, timeout=1, return_when=asyncio.FIRST_COMPLETED)
+                waits = (address, reader)
+                await asyncio.wait(waits, timeout=_ENDPOINT_SECONDS, return_when="FIRST_COMPLETED")
+                if not address.done():
+                    raise HttpStatus(f"{self.where} sent no endpoint event", 200)
+                self._writer = asyncio.create_task(
+                    self._write(urljoin(str(response.url), address.result()))
+                )
+                tasks += [self._writer, asyncio.create_task(self._ping_when_idle())]
+                self.opened()
+                await self.spent()
+                await asyncio.wait([self._writer], timeout=_PARTING_SECONDS)
             finally:
                 for task in tasks:
                     task.cancel()
                 await asyncio.wait(tasks)
 
-    async def _endpoint(self, events: AsyncIterator[httpx2.ServerSentEvent]) -> str:
+    async def _read(
+        self, events: AsyncIterator[httpx2.ServerSentEvent], address: "asyncio.Future[str]"
+    ) -> None:
         try:
-            async with asyncio.timeout(_ENDPOINT_SECONDS):
+            async with self._stream:
                 async for event in events:
-                    if event.event == "endpoint":
-                        return event.data
-        except TimeoutError:
-            pass
-        raise HttpStatus(f"{self.where} sent no endpoint event", 200)
-
-    async def _read(self, events: AsyncIterator[httpx2.ServerSentEvent]) -> None:
-        try:
-            async for event in events:
-                if event.event == "message" and event.data:
-                    self.hear(event.data.encode())
-            self.close(self.reason)
+                    if event.retry is not None:
+                        self.pause = min(event.retry, 10**9) / 1000
+                    if event.event == "endpoint" and not address.done():
+                        address.set_result(event.data)
+                    elif event.event == "message" and event.data:
+                        self.hear(event.data.encode())
         except Exception as error:
-            self.close(f"Lost the connection to {self.where}: {explain(error)}")
+            self.reason = f"Lost the connection to {self.where}: {explain(error)}"
+        self._stream_ended = True
+        self.lost.set()
+        if self.last_opening:
+            # A POST that is under way may yet be told that it came too late.
+            self.outbox.close()
+            await asyncio.wait([self._writer], timeout=_PARTING_SECONDS)
+        for request_id in self.pending.keys() - self._posted:
+            self.fail(request_id, NotDelivered(self.reason))
+        self.close(self.reason)
 
-    async def _write(self, http: httpx2.AsyncClient, endpoint: str) -> None:
+    async def _ping_when_idle(self) -> None:
+        """With no keep-alives, only an answer shows that the stream still carries anything."""
+        while True:
+            await asyncio.sleep(_PING_SECONDS)
+            # A server that is at work on a call may have no time for a ping.
+            if self._stream.interval is None and not self.pending:
+                try:
+                    with contextlib.suppress(MCPError, ConnectionClosedError):
+                        async with asyncio.timeout(_PING_SECONDS):
+                            await self.call("ping", {})
+                except TimeoutError:
+                    self.close(f"{self.where} has stopped answering")
+
+    async def _write(self, url: str) -> None:
         async def write(batch: list[bytes]) -> None:
             # One at a time, so that a cancellation cannot overtake its request.
             for data in batch:
-                try:
-                    answer = await http.post(endpoint, content=data, headers={"Content-Type": JSON})
-                except (httpx2.HTTPError, OSError) as error:
-                    self.close(f"Lost the connection to {self.where}: {explain(error)}")
-                    return
-                if not answer.is_success:
-                    self._refused(data, answer)
+                if not self._stream_ended:
+                    await self._deliver(url, data)
 
         await Pump(self.outbox, None).run(write)
 
-    def _refused(self, data: bytes, answer: httpx2.Response) -> None:
-        error = refusal(self.where, answer.status_code, answer.content)
+    async def _deliver(self, url: str, data: bytes) -> None:
         message = framing.decode(data, max_depth=1024)
-        if "method" in message:
-            self.fail(framing.id_of(message), error)
-        if answer.status_code == 404:
-            self.close(f"The session at {self.where} has ended")
+        is_answer = "method" not in message
+        request_id = None if is_answer else framing.id_of(message)
+        if request_id in self.pending:
+            self._posted.add(request_id)
+            self.pending[request_id].add_done_callback(lambda _: self._posted.discard(request_id))
+        retries = Retries(self.endpoint.retry_seconds)
+        while (error := await self._post(url, data)) is not None:
+            # A server ignores a second copy of an answer. A request's caller retries it.
+            is_safe = is_answer or (request_id is None and not error.may_have_run)
+            if (
+                self.closed
+                or error.status == 404
+                or not (is_safe and await retries.wait_after(error))
+            ):
+                break
+        if error is None:
+            return
+        if error.status == 404:
+            self.reason = f"The server at {self.where} ended the session"
+            error = NotDelivered(self.reason)
+        if error.status is None:
+            self.lost.set()
+        self.fail(request_id, error)
+        if is_answer and error.status not in (400, 410):
+            # Any of the calls may be the one that waits for it.
+            self.close(f"A message did not reach {self.where}: {error}")
+
+    async def _post(self, url: str, data: bytes) -> Failure | None:
+        try:
+            async with self._http.request("POST", {"Content-Type": JSON}, data, url) as response:
+                self.token = token_in(response.request)
+                if not response.is_success:
+                    return await self._http.refusal(response)
+                await read_body(response, self.limits.max_message_bytes)
+        except FAILURES as error:
+            return error
+        return None

@@ -4,12 +4,15 @@ import asyncio
 import contextlib
 import functools
 import os
+import re
 import shlex
 import shutil
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import psutil
 
 from mcpwire._client.endpoint import Endpoint
 from mcpwire._client.link import Link
@@ -19,18 +22,23 @@ from mcpwire._session.outbox import Pump
 
 # Seconds that a child gets to exit after its input closes, and again after SIGTERM.
 _EXIT_SECONDS = 2
+# What programs need in order to start and to find their own files, on POSIX and on Windows.
+_ESSENTIAL = re.compile(
+    r"PATH|HOME|USER|LOGNAME|SHELL|TERM|TMPDIR|TZ|LANG|LC_\w+|PATHEXT|COMSPEC|SYSTEMROOT|WINDIR"
+    r"|SYSTEMDRIVE|TEMP|TMP|USERNAME|USERPROFILE|HOMEDRIVE|HOMEPATH|APPDATA|LOCALAPPDATA"
+    r"|PROGRAMFILES|PROCESSOR_ARCHITECTURE"
+)
 
 
 class StdioLink(Link, asyncio.SubprocessProtocol):
     is_process = True
 
     def __init__(self, command: Sequence[str], endpoint: Endpoint) -> None:
-        super().__init__(shlex.join(command), endpoint.limits)
+        super().__init__(shlex.join(command), endpoint)
         self._command = command
         # If our own runner dies the user's code is broken, and would only say so twice.
         self.may_die_of_probe = list(command[1:4]) != ["-m", "mcpwire", "run"]
-        # The token that guards this process is not the child's to know.
-        self._env = {k: v for k, v in os.environ.items() if k != "MCPWIRE_TOKEN"} | {**endpoint.env}
+        self._env = _inherited(endpoint.inherit_env) | {**endpoint.env}
         self._cwd = endpoint.cwd
         self._splitter = LineSplitter(self.limits.max_message_bytes)
         self._exited = asyncio.Event()
@@ -54,23 +62,38 @@ class StdioLink(Link, asyncio.SubprocessProtocol):
             if not stdin.is_closing():
                 stdin.write(b"\n".join([*batch, b""]))
 
+        descendants: list[psutil.Process] = []
         try:
             with _tripwire(self._process.get_pid()):
                 self.opened()
                 await Pump(self.outbox, None).run(write)
+                # Now, since they cannot be found once their parent has gone.
+                descendants = self._descendants()
                 stdin.close()
                 if not await self._exits_within(_EXIT_SECONDS):
                     self._signal(signal.SIGTERM)
                     await self._exits_within(_EXIT_SECONDS)
         finally:
-            # The whole group, since a launcher such as npx may leave its own child behind.
+            # A launcher such as npx may leave its own child behind, and Windows has no groups.
+            descendants += self._descendants()
             self._signal(getattr(signal, "SIGKILL", signal.SIGTERM))
+            for descendant in descendants:
+                with contextlib.suppress(psutil.Error):
+                    descendant.kill()
             await self._exits_within(_EXIT_SECONDS)
             self._process.close()
 
+    def _descendants(self) -> list[psutil.Process]:
+        # After its exit, the id may be another process's.
+        if not self._exited.is_set():
+            with contextlib.suppress(psutil.Error):
+                return psutil.Process(self._process.get_pid()).children(recursive=True)
+        return []
+
     async def _exits_within(self, seconds: float) -> bool:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._exited.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await self._exited.wait()
         return self._exited.is_set()
 
     def _signal(self, number: int) -> None:
@@ -106,6 +129,13 @@ class StdioLink(Link, asyncio.SubprocessProtocol):
             status = self._process.get_returncode()
             what = "closed its output" if status is None else f"exited with status {status}"
             self.close(f"The server {self.where} {what}")
+
+
+def _inherited(everything: bool) -> dict[str, str]:
+    if not everything:
+        return {name: value for name, value in os.environ.items() if _ESSENTIAL.fullmatch(name)}
+    # The token that guards this process is not the child's to know.
+    return {name: value for name, value in os.environ.items() if name != "MCPWIRE_TOKEN"}
 
 
 @contextlib.contextmanager

@@ -2,26 +2,48 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
 import httpx2
 
-from mcpwire._client.endpoint import Endpoint, refusal, shown
-from mcpwire._client.http import EVENTS, JSON, http_client, is_stream, read_body, read_events
-from mcpwire._client.link import Backoff, Ear, Link, NotDelivered, explain
+from mcpwire._client.endpoint import Endpoint
+from mcpwire._client.failures import (
+    FAILURES,
+    Backoff,
+    Failure,
+    NotDelivered,
+    Retries,
+    Unanswered,
+    after_running,
+    explain,
+    is_denial,
+    is_transient,
+)
+from mcpwire._client.http import EVENTS, JSON, Http, is_stream, read_body
+from mcpwire._client.link import Ear, Link
+from mcpwire._client.streams import EventStream, WentSilent
+from mcpwire._client.urls import shown
 from mcpwire._log import logger
-from mcpwire._protocol import framing, headers
+from mcpwire._protocol import codes, framing, headers
 from mcpwire._protocol.framing import Object, RequestId
 from mcpwire._protocol.methods import CUSTOM, KNOWN_METHODS
 from mcpwire._protocol.revisions import VERSION_KEY
-from mcpwire._session.outbox import Pump
+from mcpwire._session.outbox import Outbox
 from mcpwire.errors import ConnectionClosedError, MCPError
 
 _POST = {"Accept": f"{JSON}, {EVENTS}", "Content-Type": JSON}
 # Seconds that the last small requests of a call or a session get.
 _PARTING_SECONDS = 2
+# How long a subscription's stream may be silent if its server sends no keep-alives.
+_QUIET_SECONDS = 300.0
+# How long a call is resumed from a server that only hangs up again.
+_FRUITLESS_SECONDS = 60
+_USUAL_RETRY, _CHECK_SECONDS = 0.5, 10
+# Only a server that has understood the request gives these.
+_UNDERSTOOD = (codes.METHOD_NOT_FOUND, codes.HEADER_MISMATCH, codes.MISSING_CAPABILITY, *codes.OWN)
 
 
 @dataclass
@@ -29,42 +51,56 @@ class _Cursor:
     """Where a stream has got to, and how long its server wants a client to wait."""
 
     last_id: str = ""
-    retry: float = 0.5
+    retry: float | None = None
+
+
+class _Posts(Outbox):
+    """Each message is a POST of its own."""
+
+    def __init__(self, post: Callable[[bytes], object]) -> None:
+        super().__init__(0)
+        self._post = post
+
+    def send(self, data: bytes) -> None:
+        self._post(data)
 
 
 class StreamableLink(Link):
     has_request_streams = True
 
     def __init__(self, url: str, endpoint: Endpoint) -> None:
-        super().__init__(shown(url), endpoint.limits)
-        self._url = url
-        self._http = http_client(url, endpoint)
+        super().__init__(shown(url), endpoint)
+        self.outbox = self.outbox_for(None)
+        self._http = Http(url, endpoint)
         self._session_id: str | None = None
         self._tasks: set[asyncio.Task[None]] = set()
+        # Those of them that carry an answer or a cancellation.
+        self._errands: set[asyncio.Task[None]] = set()
         self._posts: dict[RequestId, asyncio.Task[None]] = {}
+        # The requests whose response has not begun, and those of them that met a silence.
+        self._headless: set[RequestId] = set()
+        self._doubted: set[RequestId] = set()
+        self._patience = _QUIET_SECONDS
         self._push: asyncio.Future[bool] | None = None
 
     async def live(self) -> None:
         async with self._http:
             self.opened()
-            writer = self._spawn(Pump(self.outbox, None).run(self._post_each))
             try:
-                await self.lost.wait()
-                # After the session's end, each request under way learns for itself if it ran.
-                while self.pending and not self.closed:
-                    await asyncio.wait(self.pending.values())
-                    await asyncio.sleep(0)
-                self.close(self.reason)
-                await asyncio.wait([writer], timeout=_PARTING_SECONDS)
+                await self.spent()
+                if self._errands:
+                    await asyncio.wait(self._errands, timeout=_PARTING_SECONDS)
             finally:
                 for task in self._tasks:
                     task.cancel()
                 await asyncio.gather(*self._tasks, return_exceptions=True)
             if self._session_id is not None:
-                with contextlib.suppress(httpx2.HTTPError):
-                    await self._http.delete(
-                        self._url, headers=self._session_headers(), timeout=_PARTING_SECONDS
-                    )
+                with contextlib.suppress(MCPError, OSError):
+                    async with (
+                        asyncio.timeout(_PARTING_SECONDS),
+                        self._http.request("DELETE", self._session_headers(), renews=False),
+                    ):
+                        pass
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         task = asyncio.create_task(work)
@@ -76,21 +112,23 @@ class StreamableLink(Link):
         known = {"MCP-Protocol-Version": self.revision.version} if self.introduction else {}
         return known | ({"Mcp-Session-Id": self._session_id} if self._session_id else {})
 
+    def _headers(self, method: str, params: Object) -> dict[str, str]:
+        if VERSION_KEY not in params.get("_meta", ()):
+            return _POST | self._session_headers()
+        named = (KNOWN_METHODS.get(method, CUSTOM).mirrors_from, str(params.get("name")))
+        return _POST | headers.for_request(method, params, self.mirrors.get(named, {}))
+
     def send_request(
         self, request_id: RequestId, method: str, params: Object, ear: Ear | None
     ) -> None:
-        if VERSION_KEY in params.get("_meta", ()):
-            named = (KNOWN_METHODS.get(method, CUSTOM).mirrors_from, str(params.get("name")))
-            extra = headers.for_request(method, params, self.mirrors.get(named, {}))
-        else:
-            extra = self._session_headers()
-        body = framing.request(request_id, method, params)
-        task = self._posts[request_id] = self._spawn(self._exchange(request_id, body, extra, ear))
+        body, head = framing.request(request_id, method, params), self._headers(method, params)
+        task = self._spawn(self._exchange(request_id, method, params, body, head))
+        self._posts[request_id] = task
         task.add_done_callback(lambda _: self._posts.pop(request_id))
 
     def abandon(self, request_id: RequestId) -> None:
         task = self._posts.get(request_id)
-        if self.revision.stateless:
+        if self.revision.stateless or not self.introduction:
             # Hanging up is the cancellation.
             if task is not None:
                 task.cancel()
@@ -99,132 +137,245 @@ class StreamableLink(Link):
         if task is not None:
             # With no session, the server can tell which call is meant only by its connection.
             delay = _PARTING_SECONDS if self._session_id else 0
-            asyncio.get_running_loop().call_later(delay, task.cancel)
+            self.loop.call_later(delay, task.cancel)
 
     async def _exchange(
-        self, request_id: RequestId, body: bytes, extra: dict[str, str], ear: Ear | None
+        self, request_id: RequestId, method: str, params: Object, body: bytes, head: dict[str, str]
     ) -> None:
-        def waiting() -> bool:
-            return request_id in self.pending and not self.pending[request_id].done()
-
-        cursor = _Cursor()
+        cursor, stands = _Cursor(), method == "subscriptions/listen"
+        self._headless.add(request_id)
         try:
-            request = self._http.stream("POST", self._url, content=body, headers=_POST | extra)
-            async with request as response:
-                await self._check(response, NotDelivered)
-                if "Mcp-Session-Id" not in extra and "Mcp-Method" not in extra:
-                    self._session_id = self._session_id or response.headers.get("mcp-session-id")
-                await self._read(response, cursor, ear, waiting)
-            while waiting() and cursor.last_id and not self.revision.stateless:
-                await asyncio.sleep(cursor.retry)
-                async with self._get(cursor) as response:
-                    await self._check(response, ConnectionClosedError)
-                    if not is_stream(response):
-                        break
-                    await self._read(response, cursor, ear, waiting)
-            raise ConnectionClosedError(f"{self.where} ended the response with no answer")
+            try:
+                async with (
+                    self._stream(stands) as stream,
+                    self._http.request("POST", head, body) as response,
+                ):
+                    self._headless.discard(request_id)
+                    if not response.is_success:
+                        raise await self._refusal(response, params)
+                    if method == "initialize":
+                        self._session_id = response.headers.get("mcp-session-id")
+                    # Events have heartbeats of their own, in place of keep-alives.
+                    await self._read(
+                        response, stream, cursor, request_id, method != "events/stream"
+                    )
+            except ConnectionClosedError as error:
+                self._doubt_headless(error, stream)
+                if not cursor.last_id or self.revision.stateless:
+                    raise
+            finally:
+                self._headless.discard(request_id)
+                if stands:
+                    self.pause = cursor.retry or 0
+            if cursor.last_id and not self.revision.stateless:
+                with after_running():
+                    await self._resume(request_id, cursor)
+            raise Unanswered(f"{self.where} ended the response with no answer")
+        except FAILURES as error:
+            self.fail(request_id, error)
         except Exception as error:
-            self.fail(request_id, self._describe(error))
+            problem = f"Lost the connection to {self.where}: {explain(error)}"
+            self.fail(request_id, ConnectionClosedError(problem))
 
-    def _describe(self, error: Exception) -> Exception:
-        if isinstance(error, MCPError | ConnectionClosedError):
-            return error
-        connecting = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout)
-        action = "Cannot connect to" if connecting else "Lost the connection to"
-        return ConnectionClosedError(f"{action} {self.where}: {explain(error)}")
+    async def _resume(self, request_id: RequestId, cursor: _Cursor) -> None:
+        """The call runs on without its connection, so this keeps asking for the rest."""
+        pauses, retries, news_at = Backoff(), None, time.monotonic()
+        while self.is_waiting(request_id) and time.monotonic() - news_at < _FRUITLESS_SECONDS:
+            waited_from, before = time.monotonic(), cursor.last_id
+            if retries is None:
+                await pauses.wait(_USUAL_RETRY if cursor.retry is None else cursor.retry)
+            try:
+                async with self._stream(False) as stream, self._get(cursor) as response:
+                    if not response.is_success:
+                        raise await self._refusal(response, {})
+                    if not is_stream(response):
+                        return
+                    retries = None
+                    await self._read(response, stream, cursor, request_id)
+            except FAILURES as error:
+                retries = retries or Retries(self.endpoint.retry_seconds)
+                is_gone = error.status == 404 or getattr(error, "code", 0) == codes.LIMIT_EXCEEDED
+                if is_gone or not await retries.wait_after(error):
+                    raise
+            # A long pause or a long stream also shows a server that is at work.
+            if cursor.last_id != before or time.monotonic() - waited_from > _CHECK_SECONDS:
+                pauses, news_at = Backoff(), time.monotonic()
+
+    def _stream(self, stands: bool) -> EventStream:
+        patience = self._patience if stands else None
+        return EventStream(self.where, self.limits, patience)
 
     def _get(self, cursor: _Cursor) -> contextlib.AbstractAsyncContextManager[httpx2.Response]:
         resume = {"Last-Event-ID": cursor.last_id} if cursor.last_id else {}
-        extra = {"Accept": EVENTS, **self._session_headers(), **resume}
-        return self._http.stream("GET", self._url, headers=extra)
+        return self._http.request("GET", {"Accept": EVENTS, **self._session_headers(), **resume})
 
-    async def _check(self, response: httpx2.Response, expired: type[Exception]) -> None:
-        if response.is_success:
-            return
-        self.last_status = response.status_code
-        if response.status_code == 404 and "mcp-session-id" in response.request.headers:
-            self.reason = f"The session at {self.where} has ended"
-            self.lost.set()
-            raise expired(self.reason)
-        raise refusal(self.where, response.status_code, await read_body(response, self.limits))
+    async def _refusal(self, response: httpx2.Response, params: Object) -> Failure:
+        error, status = await self._http.refusal(response), response.status_code
+        if self._session_id and status == 404 and response.request.method == "POST":
+            is_forgotten = True
+        else:
+            is_puzzled = not (isinstance(error, MCPError) and error.code in _UNDERSTOOD)
+            may_be = bool(self.introduction) and status in (400, 404, 405) and is_puzzled
+            is_forgotten = may_be and await self._is_forgotten(params)
+        return self._forgotten() if is_forgotten else error
+
+    def _forgotten(self) -> NotDelivered:
+        what = "no longer speaks this revision" if self.revision.stateless else "ended the session"
+        self.reason = f"The server at {self.where} {what}"
+        self.lost.set()
+        ended = NotDelivered(self.reason)
+        ended.status = 404
+        return ended
+
+    async def _is_forgotten(self, params: Object) -> bool:
+        """Servers word it in many ways, so this tries a request that could not be at fault."""
+        stateless = self.revision.stateless
+        method = "server/discover" if stateless else "ping"
+        params = {"_meta": params.get("_meta", {})} if stateless else {}
+        body, head = framing.request(self.next_id(), method, params), self._headers(method, params)
+        with contextlib.suppress(OSError):
+            async with (
+                asyncio.timeout(_CHECK_SECONDS),
+                self._http.request("POST", head, body) as response,
+            ):
+                return response.status_code in (400, 404, 405)
+        return False
 
     async def _read(
         self,
         response: httpx2.Response,
+        stream: EventStream,
         cursor: _Cursor,
-        ear: Ear | None,
-        waiting: Callable[[], bool] = lambda: True,
+        owner: RequestId | None,
+        watched: bool = True,
     ) -> None:
         if not is_stream(response):
-            if body := await read_body(response, self.limits):
-                self.hear(body, ear)
+            if body := await read_body(response, self.limits.max_message_bytes):
+                self.hear(body, owner)
             return
-        try:
+        with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(None) as deadline:
-                async for event in read_events(response, self.limits):
+                async for event in stream.events(response, watched=watched):
                     cursor.last_id = event.id or cursor.last_id
-                    if event.retry is not None:
-                        cursor.retry = event.retry / 1000
+                    if event.retry is not None and event.retry >= 0:
+                        cursor.retry = min(event.retry, 10**9) / 1000
                     if event.event == "message" and event.data.strip():
-                        self.hear(event.data.encode(), ear)
+                        self.hear(event.data.encode(), owner)
+                    if self._doubted and stream.announced:
+                        self.loop.call_later(stream.silence or 0, self._give_up, self._doubted)
+                        self._doubted = set()
                     # Reading on to the end lets the connection be used again.
-                    if deadline.when() is None and not waiting():
-                        deadline.reschedule(asyncio.get_running_loop().time() + _PARTING_SECONDS)
-        except (httpx2.TransportError, TimeoutError):
-            if not cursor.last_id:
-                raise
+                    if owner is not None and deadline.when() is None and not self.is_waiting(owner):
+                        deadline.reschedule(self.loop.time() + _PARTING_SECONDS)
 
-    async def _post(self, data: bytes, extra: dict[str, str]) -> None:
-        try:
-            request = self._http.stream("POST", self._url, content=data, headers=_POST | extra)
-            async with request as response:
-                await self._check(response, NotDelivered)
-                if not is_stream(response):
-                    await read_body(response, self.limits)
-        except httpx2.HTTPError as error:
-            raise self._describe(error) from error
+    def _doubt_headless(self, error: Exception, stream: EventStream) -> None:
+        """What silenced one connection may have silenced others, before they had a stream."""
+        if isinstance(error, WentSilent) and stream.interval is not None:
+            self._patience = stream.silence or _QUIET_SECONDS
+            self._doubted |= self._headless
+
+    def _give_up(self, doubted: set[RequestId]) -> None:
+        """The server is alive, and one that announces keep-alives would have begun to answer."""
+        for request_id in doubted & self._headless:
+            self.fail(request_id, WentSilent(f"A connection to {self.where} has gone silent"))
+            self.abandon(request_id)
+
+    async def _post(self, data: bytes, head: dict[str, str]) -> None:
+        async with self._http.request("POST", _POST | head, data) as response:
+            if not response.is_success:
+                raise await self._http.refusal(response)
+            if not is_stream(response):
+                await read_body(response, self.limits.max_message_bytes)
 
     async def notify(self, method: str, params: Object | None = None) -> None:
-        mirrored = {"Mcp-Method": method} if self.revision.stateless else {}
-        await self._post(framing.notification(method, params), self._session_headers() | mirrored)
+        if self.revision.stateless:
+            head = {"MCP-Protocol-Version": self.revision.version, "Mcp-Method": method}
+        else:
+            head = self._session_headers()
+        try:
+            await self._post(framing.notification(method, params), head)
+        except FAILURES as error:
+            if self._session_id and error.status == 404:
+                raise self._forgotten() from None
+            raise
 
-    async def _post_each(self, batch: list[bytes]) -> None:
-        """Answers to the server's questions, and cancellations."""
-        for data in batch:
+    def outbox_for(self, owner: RequestId | None) -> Outbox:
+        def post(data: bytes) -> None:
+            if not self.closed:
+                task = self._spawn(self._deliver(data, owner))
+                self._errands.add(task)
+                task.add_done_callback(self._errands.discard)
+
+        return _Posts(post)
+
+    async def _deliver(self, data: bytes, owner: RequestId | None) -> None:
+        """An answer or a cancellation. A server ignores a second copy, so it is always retried."""
+        retries = Retries(self.endpoint.retry_seconds)
+        while True:
             try:
                 await self._post(data, self._session_headers())
-            except (MCPError, ConnectionClosedError) as error:
-                logger.warning("A message did not reach the server: %s", error)
+            except FAILURES as error:
+                # While the call's own stream is open, its session is only out of reach.
+                is_moot = self.closed or (error.status == 404 and not self.is_waiting(owner))
+                if not is_moot and await retries.wait_after(error):
+                    continue
+                self._undelivered(data, owner, error)
+            return
+
+    def _undelivered(self, data: bytes, owner: RequestId | None, error: Failure) -> None:
+        problem = f"A message did not reach {self.where}: {error}"
+        logger.warning("%s", problem)
+        # A server may refuse an answer only because it has stopped waiting for it.
+        if error.status in (400, 410) or "method" in framing.decode(data, max_depth=1024):
+            return
+        if owner is None:
+            # Any of the calls may be the one that waits for it.
+            self.close(problem)
+        elif self.is_waiting(owner):
+            self.fail(owner, ConnectionClosedError(problem))
+            self.abandon(owner)
 
     async def open_push(self) -> bool:
-        if self._push is None:
-            self._push = asyncio.get_running_loop().create_future()
-            self._spawn(self._keep_push_open(self._push))
+        if (push := self._push) is None:
+            push = self._push = self.loop.create_future()
+            self._spawn(self._keep_push_open(push))
         # Some servers hold back the response's head until they have something to say.
-        await asyncio.wait([self._push], timeout=_PARTING_SECONDS)
-        return not self._push.done() or self._push.result()
+        await asyncio.wait([push], timeout=_PARTING_SECONDS)
+        if self.lost.is_set():
+            raise NotDelivered(self.reason)
+        return not push.done() or push.result()
 
     async def _keep_push_open(self, opened: "asyncio.Future[bool]") -> None:
         cursor, backoff, again = _Cursor(), Backoff(), False
         while not self.lost.is_set():
             try:
-                async with self._get(cursor) as response:
-                    if response.status_code in (400, 404, 405) and not opened.done():
-                        opened.set_result(False)
-                        return
-                    if response.status_code == 400 and not cursor.last_id:
-                        # How some servers say that they no longer know the session.
-                        self.lost.set()
-                    if response.is_client_error:
-                        cursor.last_id = ""
-                    await self._check(response, ConnectionClosedError)
+                async with self._stream(True) as stream, self._get(cursor) as response:
+                    if not response.is_success:
+                        raise await self._refusal(response, {})
+                    if not is_stream(response) and not opened.done():
+                        break
                     if not opened.done():
                         opened.set_result(True)
                     if again:
                         self.on_gap()
                     backoff.connected()
-                    await self._read(response, cursor, None)
-            except (httpx2.HTTPError, MCPError, OSError) as error:
+                    await self._read(response, stream, cursor, None)
+            except FAILURES as error:
                 logger.debug("The stream from %s failed: %r", self.where, error)
+                self._doubt_headless(error, stream)
+                if is_denial(error):
+                    # The next subscription tries afresh, perhaps with a better token.
+                    self._push = None
+                    self.on_denial(error)
+                    break
+                if error.status == 404 or not is_transient(error):
+                    if not opened.done():
+                        break
+                    if not cursor.last_id:
+                        # It has lost the session, or believes that the last stream is still open.
+                        self.lost.set()
+                    cursor.last_id = ""
             again = True
-            await backoff.wait(at_least=cursor.retry if cursor.last_id else 0)
+            await backoff.wait(at_least=cursor.retry or 0)
+        if not opened.done():
+            opened.set_result(False)

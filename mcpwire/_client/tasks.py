@@ -9,9 +9,9 @@ import anyio
 
 from mcpwire import types
 from mcpwire._client.callbacks import Callback, ProgressEar
-from mcpwire._client.endpoint import HttpStatus
-from mcpwire._client.link import PROGRESS, Backoff, Ear
-from mcpwire._client.reading import read_result
+from mcpwire._client.failures import Backoff, after_running, is_transient
+from mcpwire._client.link import PROGRESS, Ear
+from mcpwire._client.reading import ReadCall, read_call, read_result
 from mcpwire._client.remote import Remote
 from mcpwire._protocol import codes
 from mcpwire._protocol.framing import Object
@@ -34,9 +34,7 @@ _CANCEL_SECONDS = 2
 
 
 def _may_pass(error: Exception) -> bool:
-    if isinstance(error, MCPError):
-        return error.code in (codes.UNAVAILABLE, codes.LIMIT_EXCEEDED)
-    return not isinstance(error, HttpStatus) or error.status >= 500 or error.status in (408, 429)
+    return is_transient(error) and getattr(error, "code", None) != codes.INTERNAL_ERROR
 
 
 async def cancel_in_parting(cancel: Awaitable[object]) -> None:
@@ -46,6 +44,8 @@ async def cancel_in_parting(cancel: Awaitable[object]) -> None:
 
 class Waiter(Ear):
     """`ear` hears the task's progress, and is asked its questions."""
+
+    is_subscription = True
 
     def __init__(self, remote: Remote, task_id: str, ear: Ear) -> None:
         self.on_status: Callable[[Object], object] = lambda state: None
@@ -62,7 +62,8 @@ class Waiter(Ear):
     async def result_or_cancel(self) -> Object:
         """For a task whose id nobody else has, so that it would run on for nothing."""
         try:
-            return await self.result()
+            with after_running():
+                return await self.result()
         except BaseException as error:
             is_over = self._state.get("status") in FINAL
             if not (is_over or isinstance(error, ConnectionClosedError)):
@@ -224,11 +225,13 @@ class TaskHandle:
         task_id: str | None,
         result: Object | None = None,
         on_progress: Callback | None = None,
+        read: ReadCall = read_call,
     ) -> None:
         self.id = task_id
         self._on_progress = on_progress or (lambda *_: None)
         self._remote = remote
         self._result = result
+        self._read = read
 
     async def status(self) -> types.Task:
         """How it stands now."""
@@ -241,14 +244,14 @@ class TaskHandle:
     ) -> types.CallToolResult:
         """Waits for it, and answers its questions. Cancelling this leaves the task running."""
         if self.id is None:
-            return read_result(types.CallToolResult, self._result)
+            return await self._read(self._result)
         async with ProgressEar(progress_callback or self._on_progress, self._remote) as ear:
             waiter = Waiter(self._remote, self.id, ear)
             if (tell := status_callback) is not None:
                 waiter.on_status = lambda state: ear.relay.put(
                     lambda: tell(read_result(types.Task, state))
                 )
-            return read_result(types.CallToolResult, await waiter.result())
+            return await self._read(await waiter.result())
 
     async def cancel(self) -> None:
         """Asks the server to stop it. This does nothing to one that has ended."""

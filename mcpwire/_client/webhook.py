@@ -6,8 +6,8 @@ import time
 from datetime import datetime
 
 from mcpwire._client.callbacks import Callback
-from mcpwire._client.events import choose_mode, is_transient, report_gap, send
-from mcpwire._client.link import Backoff
+from mcpwire._client.events import choose_mode, may_pass, report_gap, send
+from mcpwire._client.failures import Backoff
 from mcpwire._client.remote import Remote
 from mcpwire._log import logger
 from mcpwire._protocol.events import CALLBACK_ENDPOINT_ERROR
@@ -62,7 +62,7 @@ class WebhookHandle:
                 return await self._subscribe()
             except (MCPError, OSError) as error:
                 endpoint_down = getattr(error, "code", None) == CALLBACK_ENDPOINT_ERROR
-                if self._remote.closed or not (is_transient(error) or endpoint_down):
+                if self._remote.closed or not (may_pass(error) or endpoint_down):
                     raise
             await backoff.wait()
 

@@ -5,7 +5,10 @@ import json
 import os
 import sys
 
+import httpx2
+
 from mcpwire import Client
+from mcpwire.oauth import ClientCredentialsOAuthProvider, OAuthClientProvider
 
 SAMPLES = {"number": 2, "integer": 2, "string": "text", "boolean": True}
 
@@ -32,11 +35,35 @@ async def exercise(client, scenario, context):
         await client.get_prompt((await client.list_prompts()).prompts[0].name)
 
 
+def auth_for(scenario, context):
+    if scenario == "auth/client-credentials-jwt":
+        key, algorithm = context["private_key_pem"], context["signing_algorithm"]
+        return ClientCredentialsOAuthProvider(
+            context["client_id"], private_key=key, algorithm=algorithm
+        )
+    if scenario == "auth/client-credentials-basic":
+        return ClientCredentialsOAuthProvider(context["client_id"], context["client_secret"])
+    return OAuthClientProvider(
+        client_id=context.get("client_id"),
+        client_secret=context.get("client_secret"),
+        # The suite's issuer only compares this, and fetches nothing.
+        client_metadata_url="https://conformance-test.local/client-metadata.json",
+        redirect_handler=browse,
+    )
+
+
+async def browse(url):
+    """The suite's issuer asks nothing, and sends the browser straight back."""
+    async with httpx2.AsyncClient(follow_redirects=True, trust_env=False) as browser:
+        await browser.get(url)
+
+
 async def main():
     scenario = os.environ["MCP_CONFORMANCE_SCENARIO"]
     context = json.loads(os.environ.get("MCP_CONFORMANCE_CONTEXT", "{}"))
     async with Client(
         sys.argv[1],
+        auth=auth_for(scenario, context),
         elicitation_callback=lambda client, params: {"action": "accept", "content": {}},
         sampling_callback=lambda client, params: {
             "role": "assistant",

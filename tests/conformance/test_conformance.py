@@ -9,24 +9,26 @@ import sys
 
 import pytest
 
-from tests.support import MCPWIRE, environment, launched, need
+from tests.support import MCPWIRE, TOOLS, environment, launched, need
 
 SERVER = "tests/conformance/server.py"
 REQUIRED = {"2025-11-25": 30, "2026-07-28": 37}
 TASKS = {"2025-11-25": 0, "2026-07-28": 10}
-CLIENT_SCENARIOS = {
-    "2025-11-25": ["initialize", "tools_call", "elicitation-sep1034-client-defaults", "sse-retry"],
-    "2026-07-28": [
-        "tools_call",
-        "request-metadata",
-        "sep-2322-client-request-state",
-        "http-standard-headers",
-        "http-custom-headers",
-        "http-invalid-tool-headers",
-        "json-schema-ref-no-deref",
-        "json-schema-2020-12-preservation",
-    ],
-}
+REQUIRED_OF_A_CLIENT = {"2025-11-25": 18, "2026-07-28": 32}
+UNSCORED_OF_A_CLIENT = [
+    "auth/client-credentials-basic",
+    "auth/client-credentials-jwt",
+    "json-schema-2020-12-preservation",
+]
+
+
+def required_of_a_client(revision):
+    """`--requirements` runs these all at once, which would starve the tests beside it."""
+    listing = (
+        TOOLS / f"npm/node_modules/@modelcontextprotocol/conformance/requirements/{revision}.yaml"
+    )
+    section = listing.read_text().partition("\nclient:")[2] if listing.exists() else ""
+    return re.findall(r"^  - (\S+)$", section.partition("\nnot_scored:")[0], re.M)
 
 
 def suite(*arguments, cwd):
@@ -75,13 +77,24 @@ def test_the_required_scenarios_and_those_of_tasks_pass_through_the_bridge(
     assert tasks == ["✓"] * TASKS[revision], unscored
 
 
+def test_every_required_client_scenario_is_run():
+    need("conformance")
+    assert {each: len(required_of_a_client(each)) for each in REQUIRED} == REQUIRED_OF_A_CLIENT
+
+
 @pytest.mark.parametrize(
     ("revision", "scenario"),
-    [(revision, name) for revision, names in CLIENT_SCENARIOS.items() for name in names],
+    [
+        *((each, name) for each in REQUIRED for name in required_of_a_client(each)),
+        *itertools.product(REQUIRED, UNSCORED_OF_A_CLIENT),
+        ("2025-03-26", "auth/2025-03-26-oauth-metadata-backcompat"),
+    ],
 )
 def test_the_client_passes(revision, scenario, tmp_path):
     command = shlex.join([sys.executable, "-m", "tests.conformance.client"])
     options = ["--command", command, "--scenario", scenario, "--spec-version", revision]
+    # An extension belongs to no revision, and would be skipped.
+    options += ["--force"] if scenario in UNSCORED_OF_A_CLIENT else []
     status, output = suite("client", *options, cwd=tmp_path)
     assert status == 0, output
     assert re.search(r"Passed: ([1-9]\d*)/\1, 0 failed", output), output

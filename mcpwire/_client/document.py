@@ -7,7 +7,6 @@ import shutil
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-import click
 import json5
 
 Keys: TypeAlias = tuple[str | int, ...]
@@ -20,6 +19,10 @@ _TOKEN = re.compile(
 )
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _JSON_ESCAPES = "\"'\\/bfnrtu\r\n"
+
+
+class ConfigError(ValueError):
+    """Names the file, and the line where it can."""
 
 
 class _Span(NamedTuple):
@@ -35,10 +38,10 @@ class Document:
             self._encoding = json.detect_encoding(data)
             text = data.decode(self._encoding)
         except OSError as error:
-            raise click.ClickException(f"Cannot read {path}: {error.strerror}") from None
+            raise ConfigError(f"Cannot read {path}: {error.strerror}") from None
         except UnicodeDecodeError as error:
             line = error.object.count(b"\n", 0, error.start) + 1
-            raise click.ClickException(f"{path}:{line}: not UTF-8; save it as UTF-8") from None
+            raise ConfigError(f"{path}:{line}: not UTF-8; save it as UTF-8") from None
         self._newline = "\r\n" if "\r\n" in text else "\n"
         if all(token["comment"] for token in _TOKEN.finditer(text)):
             text = (text.rstrip() + "\n{}\n").lstrip()
@@ -94,14 +97,14 @@ class Document:
             value = value.get(key) if isinstance(value, dict) else None
         return value
 
-    def error(self, keys: Keys, problem: str) -> click.ClickException:
+    def error(self, keys: Keys, problem: str) -> ConfigError:
         while keys not in self._spans:
             keys = keys[:-1]
         return self._error_at(self._spans[keys].start, problem)
 
-    def _error_at(self, offset: int, problem: str) -> click.ClickException:
+    def _error_at(self, offset: int, problem: str) -> ConfigError:
         line = len((self._text[:offset] + ".").splitlines())
-        return click.ClickException(f"{self.path}:{line}: {problem}")
+        return ConfigError(f"{self.path}:{line}: {problem}")
 
     def put(self, keys: Keys, value: Any) -> str | None:
         """Set one member of an object that exists. Gives the text that it replaced, if any."""
@@ -130,7 +133,7 @@ class Document:
         path = self.path.resolve()
         draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
         if path.exists() and not os.access(path, os.W_OK):
-            raise click.ClickException(f"Cannot write {self.path}: it is read-only")
+            raise ConfigError(f"Cannot write {self.path}: it is read-only")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
@@ -144,4 +147,4 @@ class Document:
             finally:
                 draft.unlink(missing_ok=True)
         except OSError as error:
-            raise click.ClickException(f"Cannot write {self.path}: {error.strerror}") from None
+            raise ConfigError(f"Cannot write {self.path}: {error.strerror}") from None

@@ -5,14 +5,14 @@ import os
 import re
 import shlex
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import click
-
-from mcpwire._cli.document import Document, Keys
+from mcpwire._client.document import ConfigError, Document, Keys
 from mcpwire._client.endpoint import Endpoint
+from mcpwire._log import logger
 
 PROJECT_FILES = {
     "claude-code": Path(".mcp.json"),
@@ -53,7 +53,11 @@ def split_command(line: str) -> list[str]:
 
 
 class Config:
-    def __init__(self, path: Path) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], warn: Callable[[str], object] = logger.warning
+    ) -> None:
+        self.path = path = Path(path).expanduser()
+        self._warn = warn
         self._document = document = Document(path)
         folder = path.absolute().parent
         if folder.name in (".cursor", ".vscode"):
@@ -67,8 +71,14 @@ class Config:
                 raise document.error(section, f"{section[-1]} must be an object, in {{ }}")
             self.entries |= {name: (*section, name) for name in servers or ()}
 
+    def is_enabled(self, name: str) -> bool:
+        at, get = self.entries[name], self._document.get
+        return get((*at, "disabled")) is not True and get((*at, "enabled")) is not False
+
     def target(self, name: str) -> Target:
-        at = self.entries[name]
+        if (at := self.entries.get(name)) is None:
+            has = ", ".join(self.entries) or 'none under "mcpServers" or "servers"'
+            raise ConfigError(f"{self.path} has no server named {name}; it has {has}")
         entry = self._document.get(at)
         if not isinstance(entry, dict):
             raise self._document.error(at, f"the server {name} must be an object, in {{ }}")
@@ -81,9 +91,10 @@ class Config:
             if not re.match(r"(?i)(http|ws)s?://", url):
                 problem = f"{url_key} must start with http://, https://, ws:// or wss://"
                 raise self._document.error((*at, url_key), problem)
+            headers = {k: v.strip() for k, v in self._table((*at, "headers")).items()}
             return Target(
                 re.sub(r"(?i)^http", "ws", url) if kind == "ws" else url,
-                headers=self._table((*at, "headers")),
+                headers=headers,
                 transport="sse" if kind == "sse" else "http" if kind == "http" else None,
             )
         wanted = {None: "a command or a url", "stdio": "a command"}.get(kind, "a url")
@@ -115,7 +126,7 @@ class Config:
                 raise self._document.error((*at, "command"), f"command: {error}") from None
         if entry.get("envFile"):
             problem = "envFile is not read; export its variables first"
-            click.echo(f"Warning: {self._document.error((*at, 'envFile'), problem)}", err=True)
+            self._warn(str(self._document.error((*at, "envFile"), problem)))
         return Target(command, env=self._table((*at, "env")), cwd=cwd)
 
     def _table(self, at: Keys) -> dict[str, str]:
@@ -150,3 +161,16 @@ class Config:
         if value is None:
             raise self._document.error(at, f"the environment variable {name} is not set")
         return value
+
+
+def project_configs() -> list[Config]:
+    """Those of the hosts that keep one in the current folder."""
+    if not (found := [Config(path) for path in PROJECT_FILES.values() if path.is_file()]):
+        names = ", ".join(map(str, PROJECT_FILES.values()))
+        raise ConfigError(f"{Path.cwd()} has none of {names}; give the path of a host's config")
+    return found
+
+
+def find_target(name: str, path: str | os.PathLike[str] | None) -> Target:
+    configs = project_configs() if path is None else [Config(path)]
+    return next((each for each in configs if name in each.entries), configs[0]).target(name)

@@ -1,0 +1,1 @@
+"""Signs a client in, as the specification's authorization pages describe."""

@@ -1,0 +1,62 @@
+"""Checks a tool's structured result against the output schema that its server lists."""
+
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from mcpwire import types
+from mcpwire._client.reading import ReadCall, read_call
+from mcpwire._protocol.codes import INTERNAL_ERROR
+from mcpwire._protocol.framing import Object
+from mcpwire._server.schemas import compile_schema
+from mcpwire.errors import MCPError
+
+
+class _Schema:
+    def __init__(self, schema: Object | None) -> None:
+        self._schema = schema
+
+    @functools.cached_property
+    def _check(self) -> Callable[[Any], str]:
+        return compile_schema(self._schema or {})
+
+    def problem_with(self, result: types.CallToolResult) -> str:
+        if self._schema is None:
+            return ""
+        if "structured_content" not in result.model_fields_set:
+            return "it has no structured content"
+        try:
+            return self._check(result.structured_content)
+        except ValueError as error:
+            return str(error)
+
+
+class OutputCheck:
+    def __init__(self, list_tools: Callable[[], Awaitable[object]]) -> None:
+        """`list_tools` has `learn` called."""
+        self._list = list_tools
+        self._schemas: dict[str, _Schema] = {}
+
+    def learn(self, listed: types.ListToolsResult) -> None:
+        self._schemas = {tool.name: _Schema(tool.output_schema) for tool in listed.tools}
+
+    async def reader_for(self, tool: str) -> ReadCall:
+        # Before the call, so that a list that fails loses no result.
+        if tool not in self._schemas:
+            await self._list()
+        return functools.partial(self._read, tool)
+
+    async def _read(self, tool: str, sent: Object) -> types.CallToolResult:
+        result = await read_call(sent)
+        if not result.is_error and self._problem(tool, result):
+            # The tool may have changed since it was listed.
+            with contextlib.suppress(MCPError, OSError):
+                await self._list()
+            if problem := self._problem(tool, result):
+                message = f"The result of {tool} does not match its output schema: {problem}"
+                raise MCPError(INTERNAL_ERROR, message, {"result": sent})
+        return result
+
+    def _problem(self, tool: str, result: types.CallToolResult) -> str:
+        return self._schemas[tool].problem_with(result) if tool in self._schemas else ""
