@@ -42,7 +42,8 @@ _QUIET_SECONDS = 300.0
 # How long a call is resumed from a server that only hangs up again.
 _FRUITLESS_SECONDS = 60
 _USUAL_RETRY, _CHECK_SECONDS = 0.5, 10
-# Only a server that has understood the request gives these.
+# How a server refuses a session or a revision that it does not know, unless with such a code.
+_PUZZLED = (400, 404, 405)
 _UNDERSTOOD = (codes.METHOD_NOT_FOUND, codes.HEADER_MISMATCH, codes.MISSING_CAPABILITY, *codes.OWN)
 
 
@@ -211,13 +212,18 @@ class StreamableLink(Link):
 
     async def _refusal(self, response: httpx2.Response, params: Object) -> Failure:
         error, status = await self._http.refusal(response), response.status_code
-        if self._session_id and status == 404 and response.request.method == "POST":
-            is_forgotten = True
-        else:
-            is_puzzled = not (isinstance(error, MCPError) and error.code in _UNDERSTOOD)
-            may_be = bool(self.introduction) and status in (400, 404, 405) and is_puzzled
-            is_forgotten = may_be and await self._is_forgotten(params)
-        return self._forgotten() if is_forgotten else error
+        is_post, is_mcp = response.request.method == "POST", isinstance(error, MCPError)
+        # A server with no route for GET answers 404 too, though not in JSON-RPC.
+        if self._session_id and status == 404 and (is_post or is_mcp):
+            return self._forgotten()
+        is_understood = isinstance(error, MCPError) and error.code in _UNDERSTOOD
+        if is_understood or status not in _PUZZLED or not self.introduction:
+            return error
+        checked = await self._status_of_check(params)
+        if checked in _PUZZLED:
+            return self._forgotten()
+        # If the check failed too, a refused GET does not show that the server has no stream.
+        return error if is_post or checked == 200 else ConnectionClosedError(str(error))
 
     def _forgotten(self) -> NotDelivered:
         what = "no longer speaks this revision" if self.revision.stateless else "ended the session"
@@ -227,8 +233,8 @@ class StreamableLink(Link):
         ended.status = 404
         return ended
 
-    async def _is_forgotten(self, params: Object) -> bool:
-        """Servers word it in many ways, so this tries a request that could not be at fault."""
+    async def _status_of_check(self, params: Object) -> int | None:
+        """Servers word a lost session in many ways, so this tries a request that has no fault."""
         stateless = self.revision.stateless
         method = "server/discover" if stateless else "ping"
         params = {"_meta": params.get("_meta", {})} if stateless else {}
@@ -238,8 +244,8 @@ class StreamableLink(Link):
                 asyncio.timeout(_CHECK_SECONDS),
                 self._http.request("POST", head, body) as response,
             ):
-                return response.status_code in (400, 404, 405)
-        return False
+                return response.status_code
+        return None
 
     async def _read(
         self,
@@ -316,8 +322,9 @@ class StreamableLink(Link):
                 await self._post(data, self._session_headers())
             except FAILURES as error:
                 # While the call's own stream is open, its session is only out of reach.
-                is_moot = self.closed or (error.status == 404 and not self.is_waiting(owner))
-                if not is_moot and await retries.wait_after(error):
+                may_return = error.status == 404 and self.is_waiting(owner)
+                cause = NotDelivered(str(error)) if may_return else error
+                if not (self.closed or cause.status == 404) and await retries.wait_after(cause):
                     continue
                 self._undelivered(data, owner, error)
             return

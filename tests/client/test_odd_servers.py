@@ -226,6 +226,21 @@ async def test_a_session_that_is_forgotten_with_a_400_is_replaced_and_a_bad_requ
             assert (await client.call_tool("any", {"say": reply()})).text == "ok"
 
 
+@pytest.mark.parametrize("status", [404, 405])
+async def test_a_server_has_no_stream_only_if_it_is_sound_and_refuses_one(status):
+    gets, pings = [Response(status_code=status)], [Response(status_code=503)]
+    server = Scripted(
+        GET=lambda _: gets.pop() if gets else stream(b":\n\n", then_silent=True),
+        ping=lambda _: pings.pop() if pings else {},
+    )
+    async with client_of(server) as client, client.subscribe("note://a"):
+        assert len(server.gets) == 2
+    gets.append(Response(status_code=status))
+    async with client_of(server) as client:
+        with pytest.raises(MCPError, match="does not push"):
+            await client.subscribe("note://a").__aenter__()
+
+
 @pytest.mark.parametrize(
     "answer",
     [lambda _: Response(status_code=202), lambda _: stream(), lambda _: stream(then_silent=True)],

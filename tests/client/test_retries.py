@@ -15,6 +15,7 @@ from tests.client import peer
 from tests.client.network import Proxy
 from tests.client.test_client import ERAS, URLS, text
 from tests.client.test_failures import SERVE, start_holding
+from tests.deployment.cluster import Cluster
 from tests.support import PATIENCE, launched, serving, until
 from tests.wire.requests import stateless
 
@@ -221,6 +222,21 @@ async def test_an_answer_is_retried_and_its_call_ends_if_it_cannot_be_delivered(
         with pytest.raises(ConnectionClosedError, match=r"did not reach.*HTTP 503"):
             await client.call_tool("chatter", {"mark": "x"})
         assert await text(client, "echo", text="hi") == "hi"
+
+
+async def test_an_answer_outlasts_a_redis_that_restarts_empty():
+    def answer(client, params):
+        cluster.kill_redis()
+        restarts.append(asyncio.create_task(asyncio.to_thread(cluster.start_redis)))
+        return {"action": "accept", "content": {"word": "a"}}
+
+    with Cluster() as cluster:
+        cluster.start_redis()
+        server, restarts = cluster.enter_context(launched(*SERVE, MCPWIRE_REDIS=cluster.url)), []
+        url = f"http://{server.address}/mcp"
+        async with Client(url, mode="legacy", elicitation_callback=answer) as client:
+            assert await text(client, "chatter", mark="x") == "aa"
+        await asyncio.gather(*restarts)
 
 
 async def test_resuming_is_retried_and_a_failure_at_it_says_that_the_call_ran():
