@@ -1,6 +1,7 @@
 """`mcpwire bench`."""
 
 import os
+import re
 import sys
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
@@ -14,7 +15,9 @@ from mcpwire._bench.link import BenchError
 from mcpwire._bench.results import Report, Result, table
 from mcpwire._cli.arguments import split_pairs, typed
 from mcpwire._cli.options import Seconds, json_flag
+from mcpwire._cli.talking import advice_for
 from mcpwire._cli.targets import HELP, Target, target_options
+from mcpwire._client.failures import HttpStatus
 from mcpwire._client.oauth.sign_in import SignIn
 from mcpwire._client.options import SAVED, with_auth
 
@@ -52,7 +55,10 @@ def bench(
     except BenchError as error:
         raise click.ClickException(str(error)) from None
     if all(result.error for result in report.results):
-        raise click.ClickException("\n".join(dict.fromkeys(r.error for r in report.results)))
+        problems = "\n".join(dict.fromkeys(result.error for result in report.results))
+        if re.search(r"HTTP(/1\.1)? 401", problems):
+            problems += advice_for(HttpStatus(problems, 401), target)
+        raise click.ClickException(problems)
     if as_json:
         click.echo(report.dumps(), nl=False)
     else:

@@ -16,8 +16,11 @@ from mcpwire._cli.arguments import forms_of, properties_of, required_of, split_p
 from mcpwire._cli.output import as_sent, fail, one_line, pretty, say, say_json, text_of
 from mcpwire._cli.talking import client_options, talk
 from mcpwire._client.client import Client
+from mcpwire._client.failures import is_denial
+from mcpwire._client.oauth.storage import users_own
+from mcpwire._client.options import has_credentials
 from mcpwire._client.tasks import TaskHandle, cancel_in_parting
-from mcpwire._protocol.codes import MISSING_CAPABILITY
+from mcpwire._protocol.codes import FORBIDDEN, MISSING_CAPABILITY
 from mcpwire._protocol.framing import Object
 from mcpwire.errors import MCPError
 from mcpwire.transports._stdio.pipes import in_thread
@@ -70,10 +73,16 @@ def call(
 
     async def start(client: Client, tool: str) -> TaskHandle:
         schemas = {each.name: each.input_schema for each in (await client.list_tools()).tools}
-        if tool not in schemas:
+        if tool not in schemas and not _has_token(connection["target"]):
             raise _no_such_tool(tool, list(schemas))
-        given = arguments.typed(texts, schemas[tool])
-        return await client.start_tool(tool, given, progress_callback=meter.show)
+        given = arguments.typed(texts, schemas.get(tool, {}))
+        try:
+            return await client.start_tool(tool, given, progress_callback=meter.show)
+        except MCPError as error:
+            # A list leaves out what the token has no scope for. Only the call says which scope.
+            if tool in schemas or error.code == FORBIDDEN or is_denial(error):
+                raise
+            raise _no_such_tool(tool, list(schemas)) from None
 
     async def wait_for(task: TaskHandle) -> types.CallToolResult:
         timeout = connection["timeout"]
@@ -116,6 +125,11 @@ def call(
         logging_callback=_log,
         log_level="info",
     )
+
+
+def _has_token(target: targets.Target) -> bool:
+    url = target.address
+    return isinstance(url, str) and (has_credentials(target) or users_own().has(url))
 
 
 def _no_such_tool(name: str, names: list[str]) -> click.ClickException:

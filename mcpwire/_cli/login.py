@@ -5,9 +5,11 @@ import contextlib
 import dataclasses
 import functools
 import os
+import sys
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from mcpwire._cli import targets
 from mcpwire._cli.output import fail, one_line, say
@@ -58,8 +60,11 @@ def login(
         raise fail(
             f"{server_of(url)} is given an Authorization header, which a sign-in cannot replace"
         )
+    source = click.get_current_context().get_parameter_source("client_secret")
+    # The variable may be meant for another server's client.
+    is_stray = source == ParameterSource.ENVIRONMENT and not client["client_id"]
+    secret = None if is_stray else client["client_secret"]
     try:
-        secret = client["client_secret"] if client["client_id"] else None
         identity = Identity(
             client["client_id"], secret, client["issuer"], client["client_metadata_url"]
         )
@@ -85,8 +90,8 @@ async def _sign_in(flow: PersonsFlow) -> None:
         if not is_denial(error):
             raise
         challenge = challenge_in(error.status or 0, error.challenge) or challenge
-    authority = await discover(flow.endpoint, challenge, flow.identity.issuer)
     earlier = flow.load()
+    authority = await discover(flow.endpoint, challenge, flow.identity.bound_issuer(earlier))
     await flow.sign_in(
         authority, challenge, earlier if earlier and authority.gave(earlier) else None
     )
@@ -114,6 +119,8 @@ def _show(url: str, *, opens: bool) -> None:
 async def _pasted() -> str:
     """The first line of input that could be the browser's answer. Without one, it never ends."""
     typed = b""
+    while _is_in_background():
+        await asyncio.sleep(0.5)
     with contextlib.suppress(OSError):
         # Not through sys.stdin, whose lock a waiting thread would hold as the process exits.
         while more := await in_thread(os.read, 0, 65536):
@@ -123,6 +130,13 @@ async def _pasted() -> str:
                     return line.decode(errors="replace").strip().strip("\"'<>")
                 say("That is not it. It has code= and state= in it.", err=True)
     return typed.decode(errors="replace") if b"state=" in typed else await asyncio.Future[str]()
+
+
+def _is_in_background() -> bool:
+    """A shell stops such a job when it reads the terminal."""
+    with contextlib.suppress(OSError):
+        return sys.platform != "win32" and os.tcgetpgrp(0) != os.getpgrp()
+    return False
 
 
 @click.command(epilog=targets.HELP)

@@ -79,16 +79,16 @@ def run_to_end(work: Coroutine[Any, Any, None], target: Endpoint | None = None) 
     except (asyncio.CancelledError, KeyboardInterrupt):
         raise click.Abort from None
     except MCPError as error:
-        raise fail(f"{error.message} (MCP error {error.code}){_advice(error, target)}") from None
+        raise fail(f"{error.message} (MCP error {error.code}){advice_for(error, target)}") from None
     except EncodeError as error:
         raise fail(f"An argument cannot be sent: {error}") from None
     except ConnectionClosedError as error:
-        raise fail(f"{error}{_advice(error, target)}") from None
+        raise fail(f"{error}{advice_for(error, target)}") from None
     except TimeoutError as error:
         raise fail(error) from None
 
 
-def _advice(error: Failure, target: Endpoint | None) -> str:
+def advice_for(error: Failure, target: Endpoint | None) -> str:
     """The command that would get the token that the server wants."""
     if target is None or not isinstance(target.address, str) or has_credentials(target):
         return ""

@@ -69,8 +69,8 @@ class Credentials:
         """Whether `token` now gives a better one."""
         return False
 
-    async def settle(self) -> None:
-        """Lets work finish that must not be cut, such as the saving of a refreshed token."""
+    async def release(self) -> None:
+        """A client has closed. Work that must not be cut, such as a refresh, finishes first."""
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -146,9 +146,13 @@ class Shared(Generic[T]):
             return await asyncio.shield(task)
         finally:
             self._waiting -= 1
-            if self._ends_unheard and not self._waiting and self._task is not None:
-                self._task.cancel()
-                self._task = None
+            if self._ends_unheard:
+                self.end_if_unheard()
+
+    def end_if_unheard(self) -> None:
+        if not self._waiting and (task := self.running) is not None:
+            task.cancel()
+            self._task = None
 
 
 def checked_token(token: object) -> str:

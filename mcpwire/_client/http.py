@@ -12,7 +12,7 @@ import httpx2
 from mcpwire._client.credentials import HttpxAuth, Renewals, challenge_in, getting_a_token
 from mcpwire._client.endpoint import Endpoint
 from mcpwire._client.failures import FAILURES, Failure, HttpStatus, NotDelivered, explain, refusal
-from mcpwire._client.urls import is_local, origin, shown
+from mcpwire._client.urls import as_http, canonical, is_local, origin, shown
 from mcpwire._protocol.codes import too_large
 from mcpwire._session.settings import Limits
 from mcpwire.errors import ConnectionClosedError
@@ -39,7 +39,7 @@ def http_settings(url: str, endpoint: Endpoint) -> dict[str, Any]:
 class Http:
     def __init__(self, url: str, endpoint: Endpoint, send: Send | None = None) -> None:
         """`send` takes the place of HTTP for requests to `url`, as a WebSocket's opening does."""
-        self._url, self._where = url, shown(url)
+        self._url, self._where = as_http(url), shown(url)
         self._endpoint = endpoint
         self._credentials = endpoint.credentials
         self._send_own = send
@@ -70,8 +70,10 @@ class Http:
         renews: bool = True,
     ) -> AsyncIterator[httpx2.Response]:
         """Yields a response whose body is unread. A failure of the network is raised as ours."""
+        # The second tells the official SDK's `Auth` classes which server the request is for.
+        extensions = {"trace": _tune, "mcp.server_url": self._url}
         request = self._client.build_request(
-            method, url or self._url, content=body, headers=headers, extensions={"trace": _tune}
+            method, url or self._url, content=body, headers=headers, extensions=extensions
         )
         try:
             async with contextlib.aclosing(await self._follow(request, renews)) as response:
@@ -137,7 +139,9 @@ class Http:
                 if not isinstance(request, httpx2.Request):
                     fields = {"headers": request.headers.raw, "content": request.read()}
                     request = httpx2.Request(request.method, str(request.url), **fields)
-                if (request.method, request.url.path) == (own.method, own.url.path):
+                if request.method == own.method and canonical(str(request.url)) == canonical(
+                    str(own.url)
+                ):
                     response = await self._send(request)
                     # A flow may ask to read the whole response, and a stream has no end.
                     seen = response if response.is_error else _stand_in(response, b"")

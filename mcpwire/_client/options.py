@@ -21,7 +21,8 @@ class Provider:
         raise NotImplementedError
 
     def _credentials_for(self, endpoint: Endpoint) -> Credentials:
-        if (server := canonical(str(endpoint.address))) not in self._by_server:
+        url = str(endpoint.address)
+        if (server := f"{canonical(url)}?{urlsplit(url).query}") not in self._by_server:
             self._by_server[server] = self._new_credentials(endpoint)
         return self._by_server[server]
 

@@ -240,7 +240,7 @@ class Remote(Ear):
             link.close()
         if tasks := tasks + [link.life for link in self._links if link.life]:
             await asyncio.wait(tasks)
-        await self.endpoint.credentials.settle()
+        await self.endpoint.credentials.release()
 
 
 def _with_trace(params: Object) -> Object:

@@ -1,6 +1,8 @@
 """What the client needs to know of a URL."""
 
+import contextlib
 import ipaddress
+import socket
 from urllib.parse import urlsplit
 
 _AS_HTTP = {"ws": "http", "wss": "https"}
@@ -31,17 +33,28 @@ def server_of(url: str) -> str:
     return canonical(url).removesuffix("/sse")
 
 
+def as_http(url: str) -> str:
+    scheme, colon, rest = url.partition(":")
+    return _AS_HTTP.get(scheme, scheme) + colon + rest
+
+
 def is_local(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
+    """Whether its host is this machine, in any spelling."""
+    host = (urlsplit(url).hostname or "").removesuffix(".")
+    with contextlib.suppress(OSError, ValueError):
+        host = socket.inet_ntoa(socket.inet_aton(host))
     try:
-        return ipaddress.ip_address(host).is_loopback
+        address = ipaddress.ip_address(host)
     except ValueError:
-        return host == "localhost"
+        return host.rpartition(".")[2] == "localhost"
+    address = getattr(address, "ipv4_mapped", None) or address
+    return address.is_loopback or address.is_unspecified
 
 
 def covers(resource: str, url: str) -> bool:
     """Whether a token for `resource` is meant for the server at `url`, which may lie below it."""
     try:
-        return (canonical(url) + "/").startswith(canonical(resource) + "/")
+        is_below = (canonical(url) + "/").startswith(canonical(resource) + "/")
+        return is_below and urlsplit(resource).query in ("", urlsplit(url).query)
     except ValueError:
         return False

@@ -6,6 +6,7 @@ import json
 import signal
 import stat
 import sys
+import time
 
 import pytest
 
@@ -80,6 +81,7 @@ async def test_one_login_serves_every_transport_until_logout(issuer, shop, perso
     assert issuer.seen() == ["registered", "authorization_code", "revoked"]
     assert list(folder.glob("*.json")) == []
     assert advice in refusal(await run("list", shop.url))
+    assert advice in (await run("bench", shop.url)).stderr
     assert (await run("logout", shop.url)).stdout == f"Not signed in to {shop.url}\n"
 
 
@@ -105,10 +107,40 @@ async def test_a_registered_client_is_remembered_and_scopes_are_added(issuer, sh
     back = ["--redirect-uri", f"http://127.0.0.1:{free_port()}/back"]
     await log_in(shop.url, person, "--client-id", "desk", "--client-secret", "desk-secret", *back)
     expire(folder)
-    assert refusal(await run("read", shop.url, "vault://key")).endswith("--scope 'mcp admin'")
+    for command in (["read", shop.url, "vault://key"], ["call", shop.url, "wipe"]):
+        assert refusal(await run(*command)).endswith("--scope 'mcp admin'")
+    assert "did you mean whoami?" in refusal(await run("call", shop.url, "whoam"))
+    assert "needs its client id" in refusal(await run("login", shop.url, "--client-secret", "new"))
     await log_in(shop.url, person, "--scope", "admin")
     assert (await run("read", shop.url, "vault://key")).stdout == "key\n"
     assert issuer.seen() == ["authorization_code", "refresh_token", "authorization_code"]
+
+
+async def test_login_sends_a_secret_to_no_second_issuer(issuer, person):
+    port, back = free_port(), f"http://127.0.0.1:{free_port()}/back"
+    flags = ["--client-id", "desk", "--client-secret", "desk-secret", "--redirect-uri", back]
+    async with open_shop(issuer, port) as shop:
+        await log_in(shop.url, person, *flags)
+    with issuing() as stranger:
+        async with open_shop(stranger, port):
+            assert f"registered with {issuer.url}" in refusal(await run("login", shop.url, *flags))
+
+
+async def test_a_command_does_not_leave_before_its_slow_refresh(issuer, shop, person, folder):
+    await log_in(shop.url, person)
+    await run("list", shop.url)
+    [path] = folder.glob("*.json")
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | {"expires_at": time.time() + 50, "issued_at": 0})
+    )
+    issuer.launch.process.send_signal(signal.SIGSTOP)
+    async with running("call", shop.url, "whoami") as process:
+        assert await process.stdout.readline() == b"ada\n"
+        await asyncio.sleep(1)
+        assert process.returncode is None
+        issuer.launch.process.send_signal(signal.SIGCONT)
+        assert await process.wait() == 0
+    assert json.loads(path.read_text())["issued_at"] > 0
 
 
 async def test_processes_that_refresh_at_once_use_the_refresh_token_once(

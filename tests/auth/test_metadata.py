@@ -10,7 +10,7 @@ import pytest
 from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
-from mcpwire import Client
+from mcpwire import Client, ConnectionClosedError
 from mcpwire.oauth import OAuthClientProvider, OAuthFlowError
 from tests.client import peer
 from tests.support import serving
@@ -22,7 +22,7 @@ class Site:
     """A server that is its own issuer, and whose documents a test may spoil."""
 
     def __init__(self):
-        self.app, self.requests = peer.build().asgi(), []
+        self.app, self.requests, self.token_status = peer.build().asgi(), [], 200
 
     def describe(self, url):
         self.url, self.challenge = url, f'Bearer resource_metadata="{url}/resource"'
@@ -54,7 +54,10 @@ class Site:
         elif path == "/mcp":
             answer = Response(status_code=401, headers={"WWW-Authenticate": self.challenge})
         else:
-            answer = JSONResponse(documents[path]) if path in documents else Response("<html>")
+            status = self.token_status if path == "/token" else 200
+            answer = (
+                JSONResponse(documents[path], status) if path in documents else Response("<html>")
+            )
         return await answer(scope, receive, send)
 
 
@@ -78,6 +81,7 @@ async def sign_in(site, person, **options):
         ("resource", "resource", "{url}/mcp/other", "for another server"),
         ("resource", "resource", "http://[", "for another server"),
         ("resource", "authorization_servers", None, "names no authorization server"),
+        ("resource", "resource", "{url}/mcp?tenant=other", "for another server"),
         ("issuer", "issuer", "{url}/", "whose metadata says"),
         ("issuer", "authorization_endpoint", "javascript:alert(1)", "must be an https URL"),
         ("issuer", "authorization_endpoint", "file://host/etc/passwd", "must be an https URL"),
@@ -137,17 +141,27 @@ async def test_a_token_that_cannot_be_used_is_refused_unshown(site, person, issu
     assert "good" not in str(caught.value)
 
 
+async def test_a_challenge_with_no_url_in_it_is_named(site, person):
+    site.challenge = 'Bearer resource_metadata="http://[bad"'
+    with pytest.raises(OAuthFlowError, match="its metadata must be an https URL"):
+        await sign_in(site, person)
+
+
 async def test_a_lifetime_may_be_text(site, person):
     site.token |= {"expires_in": "3599"}
     assert await sign_in(site, person) == "peer"
 
 
-async def test_a_server_elsewhere_cannot_aim_the_client_at_this_machine(site, person, monkeypatch):
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost.", "127.1", "[::ffff:127.0.0.1]"])
+async def test_a_server_elsewhere_cannot_aim_the_client_at_this_machine(
+    site, person, monkeypatch, host
+):
     """The site also plays a proxy, which lets it answer for a name that does not exist."""
 
     async def proxy(scope, receive, send):
         await site({**scope, "path": "/mcp"}, receive, send)
 
+    site.challenge = site.challenge.replace("http://127.0.0.1", f"https://{host}")
     async with serving(proxy, lifespan="off") as address:
         monkeypatch.setenv("http_proxy", f"http://{address}")
         monkeypatch.setenv("no_proxy", "")
@@ -192,6 +206,27 @@ async def test_a_later_version_is_left_alone_and_a_damaged_file_is_replaced(
     path.write_text('{"version": 1, "access_to')
     assert await sign_in(site, person, storage=tmp_path) == "peer"
     assert f"{path}, which is damaged" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("status", "said", "is_kept"),
+    [
+        (429, {"error": "rate_limit_exceeded"}, True),
+        (429, {"message": "Too Many Requests"}, True),
+        (403, {"message": "Blocked"}, True),
+        (400, {"error": "invalid_request"}, True),
+        (400, {"error": "invalid_grant"}, False),
+    ],
+)
+async def test_only_a_definite_refusal_costs_the_refresh_token(
+    site, person, tmp_path, status, said, is_kept
+):
+    path, _ = saved_sample(site, tmp_path)
+    site.token_status, site.token = status, said
+    with pytest.raises(ConnectionClosedError) as caught:
+        await sign_in(site, person, storage=tmp_path)
+    assert isinstance(caught.value, OAuthFlowError) == (status != 429)
+    assert bool(json.loads(path.read_text())["refresh_token"]) == is_kept
 
 
 async def test_a_saved_token_for_another_resource_is_not_sent(site, person, tmp_path):

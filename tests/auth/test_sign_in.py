@@ -146,6 +146,41 @@ async def test_a_subscription_steps_up(shop, person, transport, mode):
         assert await anext(updates) == "vault://key"
 
 
+async def test_a_step_up_keeps_the_client_and_outlives_a_call_that_times_out(issuer, shop, person):
+    shown = asyncio.Queue()
+
+    async def first_at_once(url):
+        await (shown.put(url) if person.shown else person(url))
+
+    async with Client(shop.url, auth=OAuthClientProvider(redirect_handler=first_at_once)) as client:
+        with pytest.raises(TimeoutError):
+            await client.call_tool("wipe", {}, 1)
+        await person(await shown.get())
+        assert (await client.call_tool("wipe")).text == "wiped"
+    assert issuer.seen() == ["registered", "authorization_code", "authorization_code"]
+
+
+async def test_tokens_that_cannot_be_saved_are_not_lost(issuer, shop, person):
+    class Flaky(dict):
+        failures = 0
+
+        def __setitem__(self, key, value):
+            if self.failures:
+                self.failures -= 1
+                raise ConnectionError("The database is down")
+            super().__setitem__(key, value)
+
+    saved = Flaky()
+    async with Client(shop.url, auth=OAuthClientProvider(redirect_handler=person, storage=saved)):
+        pass
+    for failures in (1, 0):
+        expire(saved)
+        saved.failures = failures
+        async with Client(shop.url, auth=OAuthClientProvider(storage=saved)) as client:
+            assert (await client.call_tool("whoami")).text == "ada"
+    assert issuer.seen()[2:] == ["refresh_token"] * 2
+
+
 async def test_a_declined_step_up_fails_that_call_alone(shop, person):
     async with Client(shop.url, auth=OAuthClientProvider(redirect_handler=person)) as client:
         person.declines = True
@@ -355,8 +390,10 @@ async def test_the_official_oauth_client_reaches_the_manuals_scoped_tool(issuer,
 
 
 @pytest.mark.parametrize("transport", URLS)
-async def test_the_official_provider_serves_as_an_httpx_auth(shop, person, transport):
-    auth = official_provider(shop.url, person)
+async def test_the_official_sdks_sign_in_serves_as_an_httpx_auth(shop, person, transport):
+    from mcp.client.oauth import BrowserAuth
+
+    auth = BrowserAuth("Test", open_url=person)
     async with Client(URLS[transport].format(shop.address), auth=auth) as client:
         assert (await client.call_tool("whoami")).text == "ada"
 

@@ -71,6 +71,8 @@ def reaching(url: str) -> Iterator[None]:
     except httpx2.HTTPStatusError as error:
         problem = f"{shown(url)} answered HTTP {error.response.status_code}"
         raise (NotDelivered if is_outage(error.response) else OAuthFlowError)(problem) from None
+    except httpx2.InvalidURL:
+        raise OAuthFlowError(f"{quoted(url)} is not a URL") from None
     except (httpx2.HTTPError, TimeoutError) as error:
         raise NotDelivered(f"Cannot reach {shown(url)}: {explain(error)}") from error
 
@@ -89,7 +91,7 @@ async def fetch(
         if origin(str(request.url)) != origin(server):
             checked_url(str(request.url), what, server)
 
-    if origin(url) != origin(server):
+    if not covers(origin(server), url):
         checked_url(url, what, server)
     # None of the endpoint's headers go along, since they are the MCP server's to see.
     client = httpx2.AsyncClient(

@@ -30,7 +30,8 @@ class Flow(SignIn):
         self._first_scopes = scopes
         # If these were not granted, asking again would only loop.
         self._asked: set[str] = set()
-        self._renewing = Shared[bool](ends_unheard=True)
+        # A person may still be in the browser when the call that sent them there has timed out.
+        self._renewing = Shared[bool](ends_unheard=False)
 
     def load(self) -> Saved | None:
         saved = super().load()
@@ -47,6 +48,10 @@ class Flow(SignIn):
                 if is_own or not challenge.steps_up:
                     return renewed
             return True
+
+    async def release(self) -> None:
+        self._renewing.end_if_unheard()
+        await super().release()
 
     async def _renew(self, refused: str | None, challenge: Challenge) -> bool:
         await self.settle()

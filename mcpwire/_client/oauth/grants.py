@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any
 
+import httpx2
 from authlib.integrations.base_client import OAuthError
 from authlib.integrations.httpx_client import AsyncOAuth2Client
 from authlib.oauth2.rfc6749.parameters import prepare_grant_uri
@@ -16,7 +17,7 @@ from mcpwire._client.credentials import OAuthFlowError, checked_token
 from mcpwire._client.endpoint import Endpoint
 from mcpwire._client.failures import NotDelivered
 from mcpwire._client.http import http_settings
-from mcpwire._client.oauth.discovery import ANSWER_SECONDS, reaching
+from mcpwire._client.oauth.discovery import ANSWER_SECONDS, is_outage, reaching
 from mcpwire._client.oauth.storage import Saved
 from mcpwire._protocol.codes import quoted
 from mcpwire._protocol.framing import Object, present
@@ -55,6 +56,13 @@ def signer(issuer: str, algorithm: str) -> PrivateKeyJWT:
     return PrivateKeyJWT(issuer, alg=algorithm, expires_in=_ASSERTION_SECONDS)
 
 
+def _checked(response: httpx2.Response) -> httpx2.Response:
+    """Authlib reads any JSON as an answer, even a gateway's that only asks for patience."""
+    if is_outage(response) or b'"error"' not in response.content:
+        response.raise_for_status()
+    return response
+
+
 @contextlib.asynccontextmanager
 async def _client(
     url: str, saved: Saved, endpoint: Endpoint, proof: tuple[Any, Any] | None = None
@@ -63,6 +71,7 @@ async def _client(
     client = AsyncOAuth2Client(
         saved.client.client_id, secret, method, method, timeout=None, **http_settings(url, endpoint)
     )
+    client.register_compliance_hook("access_token_response", _checked)
     with reaching(url):
         async with asyncio.timeout(ANSWER_SECONDS), client:
             yield client

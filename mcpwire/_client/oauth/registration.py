@@ -1,5 +1,6 @@
 """Gets the client an id at an authorization server: given, by a document, or by registering."""
 
+import contextlib
 import time
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
@@ -83,6 +84,10 @@ async def register(
     wanted = [each for each in dict.fromkeys(wanted) if each in listed or not listed]
     if known is not None and _serves(known, redirect_uri, set(wanted) & set(scopes)):
         return known
+    if wanted and set(listed) > set(wanted):
+        # To a server, a new client is a new caller. So it tries for all that a step-up may need.
+        with contextlib.suppress(Refused):
+            return await _dynamic(identity, authority, redirect_uri, listed, endpoint)
     return await _dynamic(identity, authority, redirect_uri, wanted, endpoint)
 
 

@@ -5,14 +5,16 @@ import contextlib
 import functools
 import time
 
-from mcpwire._client.credentials import Challenge, Credentials, Shared
+from mcpwire._client.credentials import Challenge, Credentials, OAuthFlowError, Shared
 from mcpwire._client.endpoint import Endpoint
 from mcpwire._client.oauth.storage import Saved, Storage
+from mcpwire._client.urls import shown
 from mcpwire._log import logger
 
 # Between tries at an early refresh, while the old token still works.
 _RETRY_SECONDS = 5
-_SETTLE_SECONDS = 5
+# The refusals after which a refresh token is worth nothing.
+_FINAL = ("invalid_grant", "invalid_client", "unauthorized_client")
 
 
 class SignIn(Credentials):
@@ -23,13 +25,14 @@ class SignIn(Credentials):
         self.url = str(endpoint.address)
         self.storage = storage
         self.saved: Saved | None = None
-        self._is_loaded = False
+        self._is_loaded = self._is_unsaved = False
         # If it were cut short, the server might have replaced a refresh token that nobody saved.
         self._refreshing = Shared[None](ends_unheard=False)
         self._next_early_try = 0.0
 
     def load(self) -> Saved | None:
-        return self.storage.load(self.url)
+        # What is stored then has a refresh token that is spent.
+        return self.saved if self._is_unsaved else self.storage.load(self.url)
 
     @property
     def current(self) -> str | None:
@@ -49,6 +52,7 @@ class SignIn(Credentials):
     async def token_for(self, seconds: float) -> str | None:
         """One that lasts so long, if a refresh can bring that about."""
         await self.token()
+        await self.settle()
         if self.saved is not None and self.saved.ends_within(seconds):
             await self.refresh(self.current)
         return self.current
@@ -82,8 +86,18 @@ class SignIn(Credentials):
             self.saved = self.load()
             if self.saved is not None and self._needs_refresh(stale):
                 self.saved = await self.refreshed(self.saved)
-                self.storage.save(self.url, self.saved)
-        self._next_early_try = 0
+                self._save()
+        if self.current != stale:
+            self._next_early_try = 0
+
+    def _save(self) -> None:
+        try:
+            self.storage.save(self.url, self.saved)
+        except Exception as error:
+            logger.warning("The new tokens for %s are not saved yet: %r", shown(self.url), error)
+            self._is_unsaved = True
+        else:
+            self._is_unsaved = False
 
     def _needs_refresh(self, stale: str | None) -> bool:
         if (saved := self.saved) is None or not self.can_refresh(saved):
@@ -96,11 +110,12 @@ class SignIn(Credentials):
         grant = {"grant_type": "refresh_token", "refresh_token": saved.refresh_token}
         try:
             return await grants.with_tokens(saved, self.endpoint, grant, self.proof(saved))
-        except grants.Refused as refusal:
-            logger.warning("The sign-in to %s has ended: %s", saved.resource, refusal)
-            if refusal.reason == "invalid_client":
-                return None
-            return saved.model_copy(update={"refresh_token": None})
+        except OAuthFlowError as refusal:
+            logger.warning("Cannot refresh the sign-in to %s: %s", saved.resource, refusal)
+            reason = refusal.reason if isinstance(refusal, grants.Refused) else None
+        if reason == "invalid_client" and saved.client.kind == "dynamic":
+            return None
+        return saved.model_copy(update={"refresh_token": None}) if reason in _FINAL else saved
 
     def proof(self, saved: Saved) -> tuple[object, object] | None:
         """The client's secret and how to send it, if not as saved."""
@@ -110,11 +125,16 @@ class SignIn(Credentials):
         await self.settle()
         async with self.storage.lock(self.url):
             self.storage.save(self.url, saved)
-        self.saved, self._is_loaded = saved, True
+        self.saved, self._is_loaded, self._is_unsaved = saved, True, False
 
     async def settle(self) -> None:
         if (refresh := self._refreshing.running) is not None:
-            await asyncio.wait([refresh], timeout=_SETTLE_SECONDS)
+            await asyncio.wait([refresh])
+
+    async def release(self) -> None:
+        await self.settle()
+        if self._is_unsaved:
+            self._save()
 
     async def sign_out(self) -> str | None:
         """Forgets the tokens and revokes them. Returns why they could not be revoked, if so."""
