@@ -183,22 +183,27 @@ class Upstream(Ear):
         if follower is None or follower.error is not None:
             follower = self.followers[topic] = self.remote.follow(topic)
             follower.on_change = lambda _: self._publish(topic)
-            follower.on_end = functools.partial(self._ended, follower)
+            follower.on_end = functools.partial(self._ended, topic, follower)
         return follower
 
-    def _ended(self, follower: Follower) -> None:
-        """A server that refuses the bridge's token may take the next, after `mcpwire login`."""
-        if follower.error is None or not is_denial(follower.error):
+    def _ended(self, topic: str, follower: Follower) -> None:
+        """Its clients are still subscribed, and the server may yet take the topic again."""
+        was_followed = follower.was_confirmed or follower.follows_a_gap
+        if not (self._is_wanted(topic, follower) and (was_followed or is_denial(follower.error))):
             return
         if follower.was_confirmed:
-            logger.warning("Cannot follow %s any more: %s", follower.topic, follower.error)
+            logger.warning("Cannot follow %s any more: %s", topic, follower.error)
             # Its subscribers then read it, and so learn of the refusal.
-            self._publish(follower.topic)
-        asyncio.get_running_loop().call_later(_FOLLOW_AGAIN_SECONDS, self._follow_again, follower)
+            self._publish(topic)
+        loop = asyncio.get_running_loop()
+        loop.call_later(_FOLLOW_AGAIN_SECONDS, self._follow_again, topic, follower)
 
-    def _follow_again(self, ended: Follower) -> None:
-        if self.followers.get(ended.topic) is ended and not self.remote.closed:
-            self.follow(ended.topic).follows_a_gap = True
+    def _is_wanted(self, topic: str, follower: Follower) -> bool:
+        return self.followers.get(topic) is follower and not self.remote.closed
+
+    def _follow_again(self, topic: str, ended: Follower) -> None:
+        if self._is_wanted(topic, ended):
+            self.follow(topic).follows_a_gap = True
 
     async def caught_up(self) -> None:
         """Wait until it follows all that it should, so that a call's own changes are heard."""

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from mcpwire._client.credentials import Challenge, Renewals
 from mcpwire._client.endpoint import Endpoint
-from mcpwire._client.failures import Failure, Retries, is_busy, is_transient
+from mcpwire._client.failures import Failure, Forgotten, Retries, is_busy, is_transient
 from mcpwire._client.link import Link
 from mcpwire._protocol.codes import LIMIT_EXCEEDED
 from mcpwire._protocol.framing import Object
@@ -29,7 +29,7 @@ class Attempts:
         self._remote = remote
         self._retries = Retries(min(endpoint.retry_seconds, seconds or endpoint.retry_seconds))
         self._renewals = Renewals(endpoint.credentials)
-        self._has_learned = self._has_reconnected = False
+        self._has_learned = self._has_reconnected = self._was_forgotten = False
 
     async def go_on_after(self, error: Failure, link: Link | None = None, method: str = "") -> bool:
         remote = self._remote
@@ -43,6 +43,10 @@ class Attempts:
                 return True
         if error.may_have_run:
             return False
+        if isinstance(error, Forgotten):
+            # If a new session gets the same answer, that answer means something else.
+            was_forgotten, self._was_forgotten = self._was_forgotten, True
+            return not was_forgotten
         is_stale = link is not None and link.lost.is_set() and is_transient(error)
         if is_stale and not self._has_reconnected:
             self._has_reconnected = True

@@ -229,7 +229,7 @@ class Client:
         self, method: str, seconds: float | None = None
     ) -> contextlib.AbstractAsyncContextManager[object]:
         seconds = self._timeout if seconds is None else seconds
-        return contextlib.nullcontext() if seconds is None else _within(seconds, method)
+        return contextlib.nullcontext() if seconds is None else within(seconds, method)
 
     async def notify(self, method: str, params: Object | None = None) -> None:
         await self._remote.notify(method, params)
@@ -266,13 +266,19 @@ class Client:
         meta: Object | None = None,
     ) -> types.CallToolResult:
         """A tool that fails gives a result with `is_error`, not an exception."""
-        params, read = _call(name, arguments, meta), await self._reader_for(name)
+        params, read = (
+            _call(name, arguments, meta),
+            await self._reader_for(name, read_timeout_seconds),
+        )
         return await read(
             await self.request("tools/call", params, read_timeout_seconds, progress_callback)
         )
 
-    async def _reader_for(self, tool: str) -> ReadCall:
-        return read_call if self._outputs is None else await self._outputs.reader_for(tool)
+    async def _reader_for(self, tool: str, seconds: float | None) -> ReadCall:
+        if self._outputs is None:
+            return read_call
+        async with self._deadline("tools/list", seconds):
+            return await self._outputs.reader_for(tool)
 
     async def start_tool(
         self,
@@ -287,7 +293,7 @@ class Client:
         from mcpwire._client.tasks import TaskHandle, id_of
 
         method, params = "tools/call", _call(name, arguments, meta)
-        read = await self._reader_for(name)
+        read = await self._reader_for(name, read_timeout_seconds)
         async with (
             self._deadline(method, read_timeout_seconds),
             self._ear(progress_callback) as ear,
@@ -345,16 +351,15 @@ class Client:
 
     @contextlib.asynccontextmanager
     async def _updates(self, *uris: str) -> AsyncIterator[Updates]:
-        followers = [self._remote.follow(uri) for uri in _uris(*uris)]
-        updates = Updates(followers)
+        follower = self._remote.follow(*_uris(*uris))
+        updates = Updates(follower)
         try:
             async with self._deadline("the subscription"):
-                for follower in followers:
-                    await follower.established()
+                await follower.established()
             yield updates
         finally:
             with anyio.CancelScope(shield=True):
-                await asyncio.gather(*(follower.aclose() for follower in followers))
+                await follower.aclose()
 
     async def list_events(self) -> types.ListEventsResult:
         from mcpwire._client.events import list_types
@@ -450,7 +455,7 @@ def _subscription(
 
 
 @contextlib.asynccontextmanager
-async def _within(seconds: float, method: str) -> AsyncIterator[None]:
+async def within(seconds: float | None, method: str) -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(seconds) as deadline:
             yield

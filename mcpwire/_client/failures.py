@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import math
 import random
 import time
 from collections.abc import Iterator, Mapping
 from email.utils import parsedate_to_datetime
 from typing import TypeAlias, TypeGuard
 
+from mcpwire._log import logger
 from mcpwire._protocol import codes, framing
 from mcpwire._session.peer import read_error
 from mcpwire.errors import ConnectionClosedError, MCPError
@@ -20,6 +22,7 @@ _FIRST_DELAY, _LONGEST_DELAY = 0.1, 5.0
 _LONGEST_CALL_DELAY = 1.0
 # A connection that lasts this long was a success, not a server that hangs up at once.
 _STEADY = 1.0
+_LONG_OUTAGE = 30
 # A proxy answers 404 while it has no route to a new release.
 _PASSING_CLIENT_ERRORS = (404, 408, 429)
 
@@ -28,6 +31,12 @@ class NotDelivered(ConnectionClosedError):
     """The request certainly did not run, so a new connection may take it."""
 
     may_have_run = False
+
+
+class Forgotten(NotDelivered):
+    """The server no longer knows the session, or the revision."""
+
+    status = 404
 
 
 class Unanswered(ConnectionClosedError):
@@ -89,7 +98,7 @@ def is_transient(error: Exception) -> bool:
     return isinstance(error, OSError)
 
 
-def is_denial(error: Exception) -> TypeGuard[Failure]:
+def is_denial(error: Exception | None) -> TypeGuard[Failure]:
     return isinstance(error, FAILURES) and error.status in (401, 403)
 
 
@@ -132,6 +141,24 @@ class Backoff:
 
     async def wait(self, at_least: float = 0) -> None:
         await asyncio.sleep(self.next_delay(at_least))
+
+
+class Outage:
+    """Warns once when something that is retried without end has failed for longer than a deploy."""
+
+    def __init__(self, action: str) -> None:
+        self._action = action
+        self._since: float | None = None
+
+    def note(self, error: Exception) -> None:
+        logger.debug("Trying to %s again, after: %s", self._action, error)
+        self._since = self._since or time.monotonic()
+        if time.monotonic() - self._since > _LONG_OUTAGE:
+            logger.warning("Still trying to %s: %s", self._action, error)
+            self._since = math.inf
+
+    def end(self) -> None:
+        self._since = None
 
 
 class Retries:

@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import math
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
+from urllib.parse import unquote
 
 from mcpwire._client.attempts import Attempts, Server
-from mcpwire._client.failures import FAILURES, Backoff, is_busy, is_transient
+from mcpwire._client.failures import FAILURES, Backoff, Outage, is_busy, is_denial, is_transient
 from mcpwire._client.link import Ear, Link
 from mcpwire._log import logger
 from mcpwire._protocol import codes
@@ -18,9 +18,9 @@ from mcpwire.errors import ConnectionClosedError, MCPError
 _FILTERS = {topic: f"{kind}ListChanged" for kind, topic in STATELESS_LIST_TOPICS.items()}
 # After a gap the server may announce the change itself, and once is enough.
 _GAP_SECONDS = 0.1
+# On HTTP each unsubscription takes a connection.
+_MOST_LEAVING = 16
 _ANSWER_SECONDS, _PARTING_SECONDS = 30, 2
-# An outage of this length is no deploy, and is logged.
-_LONG_OUTAGE = 30
 
 
 class Followers:
@@ -30,34 +30,44 @@ class Followers:
         self.by_topic: dict[str, set[Follower]] = {}
         # Each unsubscription under way. On HTTP it could overtake a new subscription, and end it.
         self.leaving: dict[str, asyncio.Task[None]] = {}
+        self._room = asyncio.Semaphore(_MOST_LEAVING)
 
     def notified(self, method: str, params: Object) -> bool:
-        topic = key = str(params.get("uri")) if method == UPDATED else method
-        # A notice may name something below what was subscribed to.
-        while method == UPDATED and key not in self.by_topic and "/" in key:
-            key = key[:-1] if key.endswith("/") else key[: key.rindex("/") + 1]
+        topic = str(params.get("uri")) if method == UPDATED else method
+        key = topic if topic in self.by_topic or method != UPDATED else self._followed_as(topic)
         for follower in self.by_topic.get(key, ()):
-            follower.changed(topic)
+            follower.changed(topic if key in topic else key)
         return key in self.by_topic
 
-    def gap(self) -> None:
-        for followers in self.by_topic.values():
-            for follower in followers:
-                follower.missed()
+    def _followed_as(self, uri: str) -> str:
+        """A notice may name something below what was subscribed to, or spell it otherwise."""
+        key = uri
+        while key not in self.by_topic and "/" in key:
+            key = key[:-1] if key.endswith("/") else key[: key.rindex("/") + 1]
+        if key in self.by_topic:
+            return key
+        return next((each for each in self.by_topic if unquote(each) == unquote(uri)), uri)
 
-    def denied(self, error: Exception) -> None:
-        if not self.end_all(error):
+    @property
+    def _all(self) -> "set[Follower]":
+        return {follower for group in self.by_topic.values() for follower in group}
+
+    def gap(self) -> None:
+        for follower in self._all:
+            follower.missed()
+
+    def deafened(self, error: Exception) -> None:
+        if not self.end_all(error) and is_denial(error):
             logger.warning("The server sends no more notifications: %s", error)
 
     def end_all(self, error: Exception) -> "list[asyncio.Task[None]]":
-        groups = list(self.by_topic.values())
-        return [each.end(error) for group in groups for each in list(group)]
+        return [follower.end(error) for follower in self._all]
 
     def leave(self, topic: str, link: Link) -> "asyncio.Task[None]":
         async def unsubscribe() -> None:
             try:
                 with contextlib.suppress(*FAILURES):
-                    async with asyncio.timeout(_ANSWER_SECONDS):
+                    async with self._room, asyncio.timeout(_ANSWER_SECONDS):
                         await link.call("resources/unsubscribe", {"uri": topic})
             except TimeoutError:
                 # It may yet arrive, so only a new session is safe from it.
@@ -76,18 +86,21 @@ class Follower(Ear):
     # Whether changes may have been missed before it began.
     follows_a_gap = False
 
-    def __init__(self, remote: Server, followers: Followers, topic: str) -> None:
-        self.topic = topic
+    def __init__(self, remote: Server, followers: Followers, topics: Sequence[str]) -> None:
+        """`topics` are URIs, or one list."""
+        self.topics = topics
         self.on_change: Callable[[str], object] = lambda topic: None
         self.on_end: Callable[[], object] = lambda: None
         self.error: Exception | None = None
         self._remote = remote
         self._followers = followers
-        self._backoff = Backoff()
+        self._name = topics[0] + (f" and {len(topics) - 1} more" if topics[1:] else "")
+        self._backoff, self._outage = Backoff(), Outage(f"subscribe to {self._name}")
         self._settled = asyncio.Event()
-        self._down_since: float | None = None
-        self._gap: asyncio.TimerHandle | None = None
-        followers.by_topic.setdefault(topic, set()).add(self)
+        # The topics that a gap is about to announce.
+        self._missed: dict[str, None] = {}
+        for topic in topics:
+            followers.by_topic.setdefault(topic, set()).add(self)
         self._task = asyncio.create_task(self._keep())
 
     async def established(self) -> None:
@@ -96,25 +109,28 @@ class Follower(Ear):
             raise self.error
 
     def changed(self, topic: str) -> None:
-        if self._gap is not None and topic == self.topic:
-            self._gap.cancel()
-            self._gap = None
+        self._missed.pop(topic, None)
         if self.error is None:
             self.on_change(topic)
 
     def missed(self) -> None:
-        if self._gap is None and (self.was_confirmed or self.follows_a_gap):
-            self._gap = asyncio.get_running_loop().call_later(
-                _GAP_SECONDS, self.changed, self.topic
-            )
+        def announce() -> None:
+            for topic in list(missed):
+                self.changed(topic)
+
+        if self.was_confirmed or self.follows_a_gap:
+            self._missed.clear()
+            missed = self._missed = dict.fromkeys(self.topics)
+            asyncio.get_running_loop().call_later(_GAP_SECONDS, announce)
 
     def end(self, error: Exception) -> "asyncio.Task[None]":
         if self.error is None:
             self.error = error
-            group = self._followers.by_topic[self.topic]
-            group.discard(self)
-            if not group:
-                del self._followers.by_topic[self.topic]
+            for topic in self.topics:
+                group = self._followers.by_topic[topic]
+                group.discard(self)
+                if not group:
+                    del self._followers.by_topic[topic]
             self._task.cancel()
             self._settled.set()
             self.on_end()
@@ -122,9 +138,11 @@ class Follower(Ear):
 
     async def aclose(self) -> None:
         await asyncio.wait([self.end(ConnectionClosedError("The subscription is closed"))])
-        link, was_last = self._remote.current, self.topic not in self._followers.by_topic
-        if link and not link.revision.stateless and was_last and is_uri(self.topic):
-            await asyncio.wait([self._followers.leave(self.topic, link)], timeout=_PARTING_SECONDS)
+        link, followers = self._remote.current, self._followers
+        unwanted = [each for each in self.topics if is_uri(each) and each not in followers.by_topic]
+        if link and not link.revision.stateless and unwanted:
+            leaving = [followers.leave(topic, link) for topic in unwanted]
+            await asyncio.wait(leaving, timeout=_PARTING_SECONDS)
 
     async def _keep(self) -> None:
         try:
@@ -150,22 +168,16 @@ class Follower(Ear):
                     raise
                 if not is_transient(error):
                     raise
-                self._note_outage(error)
+                self._outage.note(error)
             await self._backoff.wait(link.pause if link else 0)
 
-    def _note_outage(self, error: Exception) -> None:
-        logger.debug("Subscribing to %s again, after: %s", self.topic, error)
-        self._down_since = self._down_since or time.monotonic()
-        if time.monotonic() - self._down_since > _LONG_OUTAGE:
-            logger.warning("Still trying to subscribe to %s again: %s", self.topic, error)
-            self._down_since = math.inf
-
-    def _unsupported(self) -> MCPError:
-        return MCPError(codes.METHOD_NOT_FOUND, f"The server does not push changes of {self.topic}")
+    def _unsupported(self, what: str | None = None) -> MCPError:
+        problem = f"The server does not push changes of {what or self._name}"
+        return MCPError(codes.METHOD_NOT_FOUND, problem)
 
     def _confirmed(self) -> None:
         self._backoff.connected()
-        self._down_since = None
+        self._outage.end()
         self.missed()
         self.was_confirmed = True
         self._settled.set()
@@ -173,18 +185,18 @@ class Follower(Ear):
     async def _subscribe(self, link: Link) -> None:
         if not await link.open_push():
             raise self._unsupported()
-        if is_uri(self.topic):
-            if (leaving := self._followers.leaving.get(self.topic)) is not None:
+        for uri in filter(is_uri, self.topics):
+            if (leaving := self._followers.leaving.get(uri)) is not None:
                 await asyncio.wait([leaving])
-            await link.call("resources/subscribe", {"uri": self.topic})
+            await link.call("resources/subscribe", {"uri": uri})
         self._confirmed()
         await link.lost.wait()
 
     @property
     def _filter(self) -> Object:
-        if is_uri(self.topic):
-            return {"resourceSubscriptions": [self.topic]}
-        return {_FILTERS[self.topic]: True}
+        if is_uri(self.topics[0]):
+            return {"resourceSubscriptions": [*self.topics]}
+        return {_FILTERS[self.topics[0]]: True}
 
     async def _listen(self, link: Link) -> None:
         params = self._remote.stamped(link, {"notifications": self._filter})
@@ -192,10 +204,16 @@ class Follower(Ear):
 
     def notified(self, method: str, params: Object) -> None:
         if method == ACKNOWLEDGED:
-            agreed = params.get("notifications")
-            if isinstance(agreed, dict) and all(map(agreed.get, self._filter)):
-                self._confirmed()
-            else:
-                self.end(self._unsupported())
-        elif method in (UPDATED, self.topic):
-            self.changed(str(params.get("uri", self.topic)))
+            self._acknowledged(params.get("notifications"))
+        elif method in (UPDATED, self.topics[0]):
+            self.changed(str(params.get("uri", self.topics[0])))
+
+    def _acknowledged(self, agreed: Any) -> None:
+        if not (isinstance(agreed, dict) and all(map(agreed.get, self._filter))):
+            self.end(self._unsupported())
+        elif type(uris := agreed.get("resourceSubscriptions")) is list and len(uris) < len(
+            self.topics
+        ):
+            self.end(self._unsupported(next(each for each in self.topics if each not in uris)))
+        else:
+            self._confirmed()

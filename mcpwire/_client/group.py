@@ -11,7 +11,7 @@ import anyio
 
 from mcpwire import types
 from mcpwire._client.callbacks import Callback
-from mcpwire._client.client import Client, tools_of
+from mcpwire._client.client import Client, tools_of, within
 from mcpwire._client.config import Config, project_configs
 from mcpwire._client.credentials import Shared
 from mcpwire._client.document import ConfigError
@@ -26,11 +26,15 @@ T = TypeVar("T")
 _BRIEF_SECONDS = 1.0
 
 
+def _prefix_of(name: str) -> str:
+    """Models take only these characters in a tool's name."""
+    return re.sub(r"[^A-Za-z0-9_-]", "-", name) + "_"
+
+
 class _Member:
     def __init__(self, name: str, client: Client) -> None:
         self.name, self.client = name, client
-        # Models take only these characters in a tool's name.
-        self.prefix = re.sub(r"[^A-Za-z0-9_-]", "-", name) + "_"
+        self.prefix = _prefix_of(name)
         self.is_open = False
         self.opening = Shared[None](ends_unheard=False)
         self.listing = Shared[list[types.Tool]](ends_unheard=False)
@@ -173,11 +177,19 @@ class ClientGroup:
         if (
             member := self._routes.get(name) or (fitting[0] if len(fitting) == 1 else None)
         ) is None:
-            prefixes = ", ".join(each.prefix for each in self._members)
-            raise bad_params(f"No server has the tool {quoted(name)}. The prefixes are {prefixes}")
-        async with asyncio.timeout(read_timeout_seconds):
+            raise self._no_such_tool(name)
+        async with within(read_timeout_seconds, f"the opening of {member.name}"):
             await member.open()
         tool = name.removeprefix(member.prefix)
         return await member.client.call_tool(
             tool, arguments, read_timeout_seconds, progress_callback, meta=meta
         )
+
+    def _no_such_tool(self, name: str) -> Exception:
+        for server, error in self.errors.items():
+            if server not in self.clients and name.startswith(_prefix_of(server)):
+                return error
+        prefixes = ", ".join(each.prefix for each in self._members)
+        unknown = bad_params(f"No server has the tool {quoted(name)}. The prefixes are {prefixes}")
+        unknown.may_have_run = False
+        return unknown

@@ -86,6 +86,12 @@ class Http:
             problem = f"Lost the connection to {self._where}: {explain(error)}"
             raise ConnectionClosedError(problem) from error
 
+    async def probe(self) -> None:
+        """Ends when the server answers anything at all, or is found to be gone."""
+        with contextlib.suppress(*FAILURES):
+            async with self.request("OPTIONS", {}, renews=False):
+                pass
+
     async def refusal(self, response: httpx2.Response) -> Failure:
         body = await read_body(response, self._endpoint.limits.max_message_bytes)
         return refusal(self._where, response.status_code, body, response.headers)

@@ -73,8 +73,8 @@ class Link(Peer):
         self.introduction: Object = {}
         # Called when notices may have been missed, though the link lives on.
         self.on_gap: Callable[[], None] = lambda: None
-        # Called when the server refuses to send any more of them.
-        self.on_denial: Callable[[Exception], None] = lambda error: None
+        # Called when the server turns out to send none, or no more.
+        self.on_deafness: Callable[[Exception], None] = lambda error: None
         # How far the opening got, which tells what to try next.
         self.last_opening = ""
         # The mirrored headers of each tool and event type, by its list's method and its name.
@@ -90,6 +90,8 @@ class Link(Peer):
         self._calls: dict[RequestId, tuple[str, Object, Ear | None]] = {}
         # Each reply that named no request, and the unanswered requests that it could be for.
         self._strays: list[tuple[MCPError, set[RequestId]]] = []
+        # Those that were sent, and that no server has answered, as some old ones do.
+        self._notifications = 0
         self._opened: asyncio.Future[None] = self.loop.create_future()
         self.life: asyncio.Task[None] | None = None
 
@@ -186,9 +188,11 @@ class Link(Peer):
         self.outbox.send(framing.request(request_id, method, params))
 
     def abandon(self, request_id: RequestId) -> None:
+        self._notifications += 1
         self.outbox.send(framing.notification(CANCELLED, {"requestId": request_id}))
 
     async def notify(self, method: str, params: Object | None = None) -> None:
+        self._notifications += 1
         self.outbox.send(framing.notification(method, params))
 
     async def open_push(self) -> bool:
@@ -231,8 +235,11 @@ class Link(Peer):
             super()._settle(own_id, message)
             return
         error = read_error(message)
+        is_harmless = "result" in message or error.code == codes.METHOD_NOT_FOUND
         if owner is not None:
             self.fail(owner, error)
+        elif request_id is None and is_harmless and self._notifications:
+            self._notifications -= 1
         else:
             self._blame(error)
 
@@ -246,10 +253,8 @@ class Link(Peer):
             return
         if len(suspects) != 1:
             logger.warning("%s sent a reply that names no request: %s", self.where, error)
-        # Old servers answer an unknown notification with this, and that is no call's reply.
-        if suspects and (len(suspects) == 1 or error.code != codes.METHOD_NOT_FOUND):
-            self._strays.append((error, suspects))
-            self._narrow_strays()
+        self._strays.append((error, suspects))
+        self._narrow_strays()
 
     def _narrow_strays(self) -> None:
         """When as many requests are left as there are stray replies, those were theirs."""

@@ -1,5 +1,6 @@
 """Checks a tool's structured result against the output schema that its server lists."""
 
+import asyncio
 import contextlib
 import functools
 from collections.abc import Awaitable, Callable
@@ -11,6 +12,8 @@ from mcpwire._protocol.codes import INTERNAL_ERROR
 from mcpwire._protocol.framing import Object
 from mcpwire._server.schemas import compile_schema
 from mcpwire.errors import MCPError
+
+_RELIST_SECONDS = 10
 
 
 class _Schema:
@@ -52,7 +55,8 @@ class OutputCheck:
         if not result.is_error and self._problem(tool, result):
             # The tool may have changed since it was listed.
             with contextlib.suppress(MCPError, OSError):
-                await self._list()
+                async with asyncio.timeout(_RELIST_SECONDS):
+                    await self._list()
             if problem := self._problem(tool, result):
                 message = f"The result of {tool} does not match its output schema: {problem}"
                 raise MCPError(INTERNAL_ERROR, message, {"result": sent})

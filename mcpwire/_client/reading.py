@@ -57,8 +57,8 @@ def is_reply(message: Any) -> TypeGuard[Object]:
     if type(message) is not dict or message.get("method") is not None:
         return False
     # A server's log lines may be JSON too.
-    has_outcome = "id" in message and "result" in message
-    return "jsonrpc" in message or has_outcome or type(message.get("error")) is dict
+    has_outcome = "result" in message or type(message.get("error")) is dict
+    return "jsonrpc" in message or ("id" in message and has_outcome)
 
 
 def own_id(given: Any) -> int | None:

@@ -107,7 +107,11 @@ class Remote(Ear):
         return link
 
     async def _open_in(self, mode: str, link: Link) -> Link:
-        link.ear, link.on_gap, link.on_denial = self, self._followers.gap, self._followers.denied
+        link.ear, link.on_gap, link.on_deafness = (
+            self,
+            self._followers.gap,
+            self._followers.deafened,
+        )
         self._links = {each for each in self._links if each.life and not each.life.done()} | {link}
         try:
             async with self.endpoint.credentials.timeout(_CONNECT_SECONDS):
@@ -115,7 +119,9 @@ class Remote(Ear):
                 await introduce(link, mode, self._info, self._declared(self.capabilities))
                 if not link.revision.stateless:
                     if self.listens:
-                        await link.open_push()
+                        # It goes on trying by itself, and calls need not wait for that.
+                        with contextlib.suppress(*FAILURES):
+                            await link.open_push()
                     level = self.session_log_level
                     if level and "logging" in link.introduction.get("capabilities", {}):
                         # Some servers declare logging and have no levels.
@@ -225,8 +231,8 @@ class Remote(Ear):
         except TimeoutError:
             link.close(f"{link.where} has stopped answering")
 
-    def follow(self, topic: str) -> Follower:
-        return Follower(self, self._followers, topic)
+    def follow(self, *topics: str) -> Follower:
+        return Follower(self, self._followers, topics)
 
     async def aclose(self) -> None:
         self.closed = True

@@ -8,7 +8,15 @@ from urllib.parse import urljoin
 import httpx2
 
 from mcpwire._client.endpoint import Endpoint
-from mcpwire._client.failures import FAILURES, Failure, HttpStatus, NotDelivered, Retries, explain
+from mcpwire._client.failures import (
+    FAILURES,
+    Failure,
+    Forgotten,
+    HttpStatus,
+    NotDelivered,
+    Retries,
+    explain,
+)
 from mcpwire._client.http import EVENTS, JSON, Http, is_stream, read_body, token_in
 from mcpwire._client.link import Link
 from mcpwire._client.streams import EventStream
@@ -16,11 +24,12 @@ from mcpwire._client.urls import shown
 from mcpwire._protocol import framing
 from mcpwire._protocol.framing import RequestId
 from mcpwire._session.outbox import Pump
-from mcpwire.errors import ConnectionClosedError, MCPError
+from mcpwire.errors import MCPError
 
 _ENDPOINT_SECONDS = 10
-# Between pings to a server that sends no keep-alives, and for the answer to one.
-_PING_SECONDS = 30
+# Between pings to a server that sends no keep-alives, and for the answer to one. A server that is
+# at work on a call may have no time for it, and gets longer.
+_PING_SECONDS, _BUSY_PING_SECONDS = 30, 150
 _PARTING_SECONDS = 1
 
 
@@ -31,7 +40,7 @@ class SseLink(Link):
     def __init__(self, url: str, endpoint: Endpoint) -> None:
         super().__init__(shown(url), endpoint)
         self._http = Http(url, endpoint)
-        self._stream = EventStream(self.where, self.limits)
+        self._stream = EventStream(self.where, self.limits, probe=self._http.probe)
         # Each request that is waiting and whose POST has begun. No other can have run.
         self._posted: set[RequestId] = set()
         self._stream_ended = False
@@ -51,7 +60,7 @@ class SseLink(Link):
                 self._writer = asyncio.create_task(
                     self._write(urljoin(str(response.url), address.result()))
                 )
-                tasks += [self._writer, asyncio.create_task(self._ping_when_idle())]
+                tasks += [self._writer, asyncio.create_task(self._keep_pinging())]
                 self.opened()
                 await self.spent()
                 await asyncio.wait([self._writer], timeout=_PARTING_SECONDS)
@@ -84,18 +93,20 @@ class SseLink(Link):
             self.fail(request_id, NotDelivered(self.reason))
         self.close(self.reason)
 
-    async def _ping_when_idle(self) -> None:
+    async def _keep_pinging(self) -> None:
         """With no keep-alives, only an answer shows that the stream still carries anything."""
         while True:
             await asyncio.sleep(_PING_SECONDS)
-            # A server that is at work on a call may have no time for a ping.
-            if self._stream.interval is None and not self.pending:
-                try:
-                    with contextlib.suppress(MCPError, ConnectionClosedError):
-                        async with asyncio.timeout(_PING_SECONDS):
-                            await self.call("ping", {})
-                except TimeoutError:
-                    self.close(f"{self.where} has stopped answering")
+            chunks, seconds = (
+                self._stream.chunks,
+                _BUSY_PING_SECONDS if self.pending else _PING_SECONDS,
+            )
+            if self._stream.interval is None:
+                with contextlib.suppress(MCPError, OSError):
+                    async with asyncio.timeout(seconds):
+                        await self.call("ping", {})
+                if chunks == self._stream.chunks and not self.lost.is_set():
+                    self.close(f"The stream from {self.where} was silent, even to a ping")
 
     async def _write(self, url: str) -> None:
         async def write(batch: list[bytes]) -> None:
@@ -127,8 +138,8 @@ class SseLink(Link):
             return
         if error.status == 404:
             self.reason = f"The server at {self.where} ended the session"
-            error = NotDelivered(self.reason)
-        if error.status is None:
+            error = Forgotten(self.reason)
+        if error.status in (None, 404):
             self.lost.set()
         self.fail(request_id, error)
         if is_answer and error.status not in (400, 410):

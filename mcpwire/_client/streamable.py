@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
 from typing import Any
 
 import httpx2
@@ -14,17 +13,18 @@ from mcpwire._client.failures import (
     FAILURES,
     Backoff,
     Failure,
+    Forgotten,
     NotDelivered,
     Retries,
     Unanswered,
     after_running,
     explain,
-    is_denial,
     is_transient,
 )
 from mcpwire._client.http import EVENTS, JSON, Http, is_stream, read_body
 from mcpwire._client.link import Ear, Link
-from mcpwire._client.streams import EventStream, WentSilent
+from mcpwire._client.push import PushStream
+from mcpwire._client.streams import Cursor, EventStream, WentSilent
 from mcpwire._client.urls import shown
 from mcpwire._log import logger
 from mcpwire._protocol import codes, framing, headers
@@ -44,15 +44,13 @@ _FRUITLESS_SECONDS = 60
 _USUAL_RETRY, _CHECK_SECONDS = 0.5, 10
 # How a server refuses a session or a revision that it does not know, unless with such a code.
 _PUZZLED = (400, 404, 405)
-_UNDERSTOOD = (codes.METHOD_NOT_FOUND, codes.HEADER_MISMATCH, codes.MISSING_CAPABILITY, *codes.OWN)
-
-
-@dataclass
-class _Cursor:
-    """Where a stream has got to, and how long its server wants a client to wait."""
-
-    last_id: str = ""
-    retry: float | None = None
+_UNDERSTOOD = (
+    codes.METHOD_NOT_FOUND,
+    codes.INTERNAL_ERROR,
+    codes.HEADER_MISMATCH,
+    codes.MISSING_CAPABILITY,
+    *codes.OWN,
+)
 
 
 class _Posts(Outbox):
@@ -82,7 +80,7 @@ class StreamableLink(Link):
         self._headless: set[RequestId] = set()
         self._doubted: set[RequestId] = set()
         self._patience = _QUIET_SECONDS
-        self._push: asyncio.Future[bool] | None = None
+        self._push: PushStream | None = None
 
     async def live(self) -> None:
         async with self._http:
@@ -143,7 +141,7 @@ class StreamableLink(Link):
     async def _exchange(
         self, request_id: RequestId, method: str, params: Object, body: bytes, head: dict[str, str]
     ) -> None:
-        cursor, stands = _Cursor(), method == "subscriptions/listen"
+        cursor, stands = Cursor(), method == "subscriptions/listen"
         self._headless.add(request_id)
         try:
             try:
@@ -178,7 +176,7 @@ class StreamableLink(Link):
             problem = f"Lost the connection to {self.where}: {explain(error)}"
             self.fail(request_id, ConnectionClosedError(problem))
 
-    async def _resume(self, request_id: RequestId, cursor: _Cursor) -> None:
+    async def _resume(self, request_id: RequestId, cursor: Cursor) -> None:
         """The call runs on without its connection, so this keeps asking for the rest."""
         pauses, retries, news_at = Backoff(), None, time.monotonic()
         while self.is_waiting(request_id) and time.monotonic() - news_at < _FRUITLESS_SECONDS:
@@ -186,7 +184,7 @@ class StreamableLink(Link):
             if retries is None:
                 await pauses.wait(_USUAL_RETRY if cursor.retry is None else cursor.retry)
             try:
-                async with self._stream(False) as stream, self._get(cursor) as response:
+                async with self._stream(stands=False) as stream, self._get(cursor) as response:
                     if not response.is_success:
                         raise await self._refusal(response, {})
                     if not is_stream(response):
@@ -203,10 +201,11 @@ class StreamableLink(Link):
                 pauses, news_at = Backoff(), time.monotonic()
 
     def _stream(self, stands: bool) -> EventStream:
-        patience = self._patience if stands else None
-        return EventStream(self.where, self.limits, patience)
+        if stands:
+            return EventStream(self.where, self.limits, patience=self._patience)
+        return EventStream(self.where, self.limits, probe=self._http.probe)
 
-    def _get(self, cursor: _Cursor) -> contextlib.AbstractAsyncContextManager[httpx2.Response]:
+    def _get(self, cursor: Cursor) -> contextlib.AbstractAsyncContextManager[httpx2.Response]:
         resume = {"Last-Event-ID": cursor.last_id} if cursor.last_id else {}
         return self._http.request("GET", {"Accept": EVENTS, **self._session_headers(), **resume})
 
@@ -216,42 +215,54 @@ class StreamableLink(Link):
         # A server with no route for GET answers 404 too, though not in JSON-RPC.
         if self._session_id and status == 404 and (is_post or is_mcp):
             return self._forgotten()
-        is_understood = isinstance(error, MCPError) and error.code in _UNDERSTOOD
+        is_understood = isinstance(error, MCPError) and error.code in _UNDERSTOOD and is_post
         if is_understood or status not in _PUZZLED or not self.introduction:
             return error
-        checked = await self._status_of_check(params)
-        if checked in _PUZZLED:
-            return self._forgotten()
-        # If the check failed too, a refused GET does not show that the server has no stream.
-        return error if is_post or checked == 200 else ConnectionClosedError(str(error))
+        try:
+            await self._check(params)
+        except (MCPError, OSError) as other:
+            if isinstance(other, Forgotten) or self._shows_loss(other, error, is_post):
+                return self._forgotten()
+            if not is_post and is_transient(other):
+                # So the refused GET does not show that the server has no stream.
+                return ConnectionClosedError(str(error))
+        return error
 
-    def _forgotten(self) -> NotDelivered:
+    def _shows_loss(self, check: Exception, error: Failure, is_post: bool) -> bool:
+        if getattr(check, "status", None) not in _PUZZLED:
+            return False
+        if self.revision.stateless:
+            return True
+        # A server may have no `ping`. One that has lost the session refuses every POST alike.
+        code = getattr(check, "code", None)
+        return code not in _UNDERSTOOD and (not is_post or code == getattr(error, "code", None))
+
+    def _forgotten(self) -> Forgotten:
         what = "no longer speaks this revision" if self.revision.stateless else "ended the session"
         self.reason = f"The server at {self.where} {what}"
         self.lost.set()
-        ended = NotDelivered(self.reason)
-        ended.status = 404
-        return ended
+        return Forgotten(self.reason)
 
-    async def _status_of_check(self, params: Object) -> int | None:
+    async def _check(self, params: Object) -> None:
         """Servers word a lost session in many ways, so this tries a request that has no fault."""
         stateless = self.revision.stateless
         method = "server/discover" if stateless else "ping"
         params = {"_meta": params.get("_meta", {})} if stateless else {}
         body, head = framing.request(self.next_id(), method, params), self._headers(method, params)
-        with contextlib.suppress(OSError):
-            async with (
-                asyncio.timeout(_CHECK_SECONDS),
-                self._http.request("POST", head, body) as response,
-            ):
-                return response.status_code
-        return None
+        async with (
+            asyncio.timeout(_CHECK_SECONDS),
+            self._http.request("POST", head, body) as response,
+        ):
+            if response.status_code == 404 and self._session_id:
+                raise self._forgotten()
+            if not response.is_success:
+                raise await self._http.refusal(response)
 
     async def _read(
         self,
         response: httpx2.Response,
         stream: EventStream,
-        cursor: _Cursor,
+        cursor: Cursor,
         owner: RequestId | None,
         watched: bool = True,
     ) -> None:
@@ -343,46 +354,18 @@ class StreamableLink(Link):
             self.abandon(owner)
 
     async def open_push(self) -> bool:
-        if (push := self._push) is None:
-            push = self._push = self.loop.create_future()
-            self._spawn(self._keep_push_open(push))
-        # Some servers hold back the response's head until they have something to say.
-        await asyncio.wait([push], timeout=_PARTING_SECONDS)
-        if self.lost.is_set():
-            raise NotDelivered(self.reason)
-        return not push.done() or push.result()
+        if self._push is None or self._push.was_denied:
+            self._push = PushStream(self, self._listen)
+            self._spawn(self._push.run())
+        return await self._push.is_there()
 
-    async def _keep_push_open(self, opened: "asyncio.Future[bool]") -> None:
-        cursor, backoff, again = _Cursor(), Backoff(), False
-        while not self.lost.is_set():
-            try:
-                async with self._stream(True) as stream, self._get(cursor) as response:
-                    if not response.is_success:
-                        raise await self._refusal(response, {})
-                    if not is_stream(response) and not opened.done():
-                        break
-                    if not opened.done():
-                        opened.set_result(True)
-                    if again:
-                        self.on_gap()
-                    backoff.connected()
-                    await self._read(response, stream, cursor, None)
-            except FAILURES as error:
-                logger.debug("The stream from %s failed: %r", self.where, error)
-                self._doubt_headless(error, stream)
-                if is_denial(error):
-                    # The next subscription tries afresh, perhaps with a better token.
-                    self._push = None
-                    self.on_denial(error)
-                    break
-                if error.status == 404 or not is_transient(error):
-                    if not opened.done():
-                        break
-                    if not cursor.last_id:
-                        # It has lost the session, or believes that the last stream is still open.
-                        self.lost.set()
-                    cursor.last_id = ""
-            again = True
-            await backoff.wait(at_least=cursor.retry or 0)
-        if not opened.done():
-            opened.set_result(False)
+    async def _listen(self, cursor: Cursor, opened: Callable[[], None]) -> None:
+        try:
+            async with self._stream(stands=True) as stream, self._get(cursor) as response:
+                if not is_stream(response):
+                    raise await self._refusal(response, {})
+                opened()
+                await self._read(response, stream, cursor, None)
+        except WentSilent as error:
+            self._doubt_headless(error, stream)
+            raise

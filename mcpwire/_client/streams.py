@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
-from typing import Self
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any, Self
 
 import httpx2
 
@@ -18,8 +20,20 @@ from mcpwire.errors import ConnectionClosedError
 _QUIET_CHECKS, _CHECKS_PER_KEEPALIVE = 5, 2
 # By then httpx has dropped its idle connections, which may have been silenced too.
 _SHORTEST_SILENCE = 5.5
-# One comment may be a greeting. It counts as a keep-alive if it comes this late, or is repeated.
+# Until it answers a new request, a silent server may only be blocked, and gets this many.
+_BLOCKED_CHECKS = 25
+# Comments count as keep-alives once this many have come at even intervals. A subscription's stream
+# loses nothing by a wrong guess, so it needs fewer, or one that comes late.
+_EVEN_COMMENTS, _EVEN_ON_A_SUBSCRIPTION, _MOST_UNEVEN = 3, 2, 1.5
 _LATE_COMMENT, _SHORTEST_GAP = 5.0, 0.05
+
+
+@dataclass
+class Cursor:
+    """Where a stream has got to, and how long its server wants a client to wait."""
+
+    last_id: str = ""
+    retry: float | None = None
 
 
 class WentSilent(ConnectionClosedError):
@@ -33,13 +47,27 @@ class EventStream:
     interval: float | None = None
     announced = False
 
-    def __init__(self, where: str, limits: Limits, patience: float | None = None) -> None:
-        """`patience` is how long it may be silent until an interval is known."""
-        self._where, self._limits, self._patience = where, limits, patience
+    def __init__(
+        self,
+        where: str,
+        limits: Limits,
+        *,
+        patience: float | None = None,
+        probe: Callable[[], Coroutine[Any, Any, None]] | None = None,
+    ) -> None:
+        """A subscription's stream has `patience`: how long it may be silent with no known interval.
+
+        One that carries calls has a `probe`, which ends when the server answers a new request.
+        """
+        self.chunks = 0
+        self._where, self._limits, self._patience, self._probe = where, limits, patience, probe
         self._deadline = asyncio.timeout(None)
         self._timer: asyncio.TimerHandle | None = None
-        self._quiet_checks = self._comments = 0
-        self._comment_at = self._longest_gap = 0.0
+        self._probing: asyncio.Task[None] | None = None
+        self._quiet_checks, self._is_doubted, self._comment_at = 0, False, 0.0
+        self._gaps: deque[float] = deque(
+            maxlen=_EVEN_COMMENTS if probe else _EVEN_ON_A_SUBSCRIPTION
+        )
 
     async def __aenter__(self) -> Self:
         await self._deadline.__aenter__()
@@ -49,10 +77,13 @@ class EventStream:
     async def __aexit__(self, *failure: object) -> None:
         if self._timer is not None:
             self._timer.cancel()
+        if self._probing is not None:
+            self._probing.cancel()
         try:
             await self._deadline.__aexit__(*failure)  # type: ignore[arg-type]
         except TimeoutError:
-            problem = f"The stream from {self._where} was silent for {self.silence:g} s"
+            seconds = (self.silence or 0) * (self._quiet_checks - 1) / _QUIET_CHECKS
+            problem = f"The stream from {self._where} was silent for {seconds:.0f} s"
             raise WentSilent(problem) from None
 
     @property
@@ -71,10 +102,14 @@ class EventStream:
 
     def _check(self) -> None:
         self._quiet_checks += 1
-        if self._quiet_checks > _QUIET_CHECKS:
+        if self._probe is not None and self._quiet_checks == _QUIET_CHECKS - 1:
+            self._probing = asyncio.create_task(self._probe())
+        # A server that has just woken gets until the next check to send its keep-alive.
+        if self._quiet_checks > (_QUIET_CHECKS if self._is_doubted else _BLOCKED_CHECKS):
             self._deadline.reschedule(0)
-        else:
-            self._schedule()
+            return
+        self._is_doubted = self._probing is None or self._probing.done()
+        self._schedule()
 
     def events(
         self, response: httpx2.Response, *, watched: bool = True
@@ -85,12 +120,16 @@ class EventStream:
         said = None
         with contextlib.suppress(ValueError):
             said = float(response.headers.get(KEEPALIVE_HEADER.decode(), ""))
-        self._comment_at = time.monotonic()
+        self._comment_at, ends_a_line = time.monotonic(), True
         async for chunk in response.aiter_bytes():
-            self._quiet_checks = 0
+            self._quiet_checks, self.chunks = 0, self.chunks + 1
+            if self._probing is not None:
+                self._probing.cancel()
+                self._probing = None
             if said is None:
-                if chunk.startswith(b":") or b"\n:" in chunk:
+                if (ends_a_line and chunk.startswith(b":")) or b"\n:" in chunk:
                     self._learn_interval()
+                ends_a_line = chunk.endswith((b"\n", b"\r"))
             elif self.interval is None:
                 # Not before now: a proxy that holds back the body lets no keep-alive through.
                 self.interval, self.announced = said, True
@@ -99,8 +138,11 @@ class EventStream:
 
     def _learn_interval(self) -> None:
         gap, self._comment_at = time.monotonic() - self._comment_at, time.monotonic()
-        self._comments += gap > _SHORTEST_GAP
-        self._longest_gap = max(self._longest_gap, gap)
-        if self._comments > 1 or gap > _LATE_COMMENT:
-            self.interval = self._longest_gap
+        if gap < _SHORTEST_GAP:
+            return
+        gaps = self._gaps
+        gaps.append(gap)
+        is_even = len(gaps) == gaps.maxlen and max(gaps) <= _MOST_UNEVEN * min(gaps)
+        if is_even or (self._probe is None and gap > _LATE_COMMENT):
+            self.interval = max(*gaps, self.interval or 0)
             self._schedule()

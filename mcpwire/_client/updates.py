@@ -1,7 +1,7 @@
 """What `subscribe` and `watch` yield: the URIs that have changed, or their contents."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from typing import Self
 
 from mcpwire import types
@@ -15,22 +15,20 @@ _MOST_CUT_READS = 5
 
 
 class Updates:
-    def __init__(self, followers: Sequence[Follower]) -> None:
-        self._followers = followers
+    def __init__(self, follower: Follower) -> None:
+        self._follower = follower
         self._unread: dict[str, None] = {}
         self._stirred = asyncio.Event()
-        for follower in followers:
-            follower.on_change, follower.on_end = self.add, self._stirred.set
+        follower.on_change, follower.on_end = self.add, self._stirred.set
 
     def add(self, uri: str) -> None:
         self._unread[uri] = None
         self._stirred.set()
 
     def check(self) -> None:
-        """Raises what has ended any of the subscriptions."""
-        for follower in self._followers:
-            if follower.error is not None:
-                raise follower.error
+        """Raises what has ended the subscription."""
+        if self._follower.error is not None:
+            raise self._follower.error
 
     def __aiter__(self) -> Self:
         return self

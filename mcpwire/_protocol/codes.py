@@ -83,7 +83,9 @@ def unavailable(message: str) -> Refusal:
 
 
 def shutting_down() -> Refusal:
-    return unavailable("The server is shutting down")
+    # On a new connection, the next try may reach another worker.
+    headers = [(b"connection", b"close")]
+    return Refusal(503, UNAVAILABLE, "The server is shutting down", headers=headers)
 
 
 def token_expired() -> Refusal:

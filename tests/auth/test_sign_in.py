@@ -393,7 +393,12 @@ async def test_the_official_oauth_client_reaches_the_manuals_scoped_tool(issuer,
 async def test_the_official_sdks_sign_in_serves_as_an_httpx_auth(shop, person, transport):
     from mcp.client.oauth import BrowserAuth
 
-    auth = BrowserAuth("Test", open_url=person)
+    # That class wants the URL to be the very resource, which it is not on SSE.
+    auth = (
+        official_provider(shop.url, person)
+        if transport == "sse"
+        else BrowserAuth("Test", open_url=person)
+    )
     async with Client(URLS[transport].format(shop.address), auth=auth) as client:
         assert (await client.call_tool("whoami")).text == "ada"
 

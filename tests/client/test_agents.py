@@ -13,6 +13,7 @@ from mcpwire import (
     Client,
     ClientGroup,
     ConnectionClosedError,
+    Limits,
     MCPError,
     ResourceNotFoundError,
     Server,
@@ -73,6 +74,10 @@ async def test_a_group_from_a_config_leaves_out_what_is_broken_hung_or_disabled(
             }
             with pytest.raises(ConnectionClosedError, match="no-such-program"):
                 await group.call_tool("missing_echo")
+            with pytest.raises(ValueError, match="NO_SUCH_VARIABLE"):
+                await group.call_tool("unset_echo")
+            with pytest.raises(TimeoutError, match="opening of hung"):
+                await group.call_tool("hung_echo", {}, 0.1)
             with pytest.raises(MCPError, match="No server has the tool 'off_echo'"):
                 await group.call_tool("off_echo")
             pid = int((await group.call_tool("my-peer_pid")).text)
@@ -126,6 +131,20 @@ async def test_several_uris_are_followed_at_once(connect):  # noqa: F811
             assert await anext(updates) == uri
         with pytest.raises(TypeError, match="argument of its own"):
             await client.subscribe(["note://a"]).__aenter__()
+
+
+async def test_many_uris_take_one_stream():
+    server, uris = (
+        peer.build(limits=Limits(max_connections=2)),
+        [f"note://{n}" for n in range(1000)],
+    )
+    async with (
+        serving(server.asgi()) as address,
+        Client(f"http://{address}/mcp") as client,
+        client.subscribe(*uris) as updates,
+    ):
+        server.notify_updated(uris[-1])
+        assert await anext(updates) == uris[-1]
 
 
 @pytest.mark.parametrize("mode", ["legacy", "auto"])

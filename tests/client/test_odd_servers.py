@@ -17,6 +17,7 @@ from mcpwire import Client, ConnectionClosedError, MCPError
 from tests.cli.support import is_gone
 from tests.client import peer
 from tests.client.test_client import URLS
+from tests.client.test_failures import start_holding
 from tests.support import MCPWIRE, PATIENCE, serving, until
 
 pytestmark = pytest.mark.anyio
@@ -224,6 +225,100 @@ async def test_a_session_that_is_forgotten_with_a_400_is_replaced_and_a_bad_requ
             with pytest.raises(ConnectionClosedError, match="HTTP 400"):
                 await client.request("unknown")
             assert (await client.call_tool("any", {"say": reply()})).text == "ok"
+
+
+@pytest.mark.parametrize(
+    ("code", "of_ping", "runs"), [(-32603, -32603, 1), (1, -32601, 1), (1, 2, 1), (1, 1, 2)]
+)
+async def test_a_server_that_gives_every_error_a_400_has_not_lost_its_session(code, of_ping, runs):
+    def refusing(code):
+        return JSONResponse({"jsonrpc": "2.0", "error": {"code": code, "message": "No"}}, 400)
+
+    calls = []
+    server = Scripted(
+        tools_call=lambda _: calls.append(1) or refusing(code), ping=lambda _: refusing(of_ping)
+    )
+    async with client_of(server) as client:
+        with pytest.raises(MCPError if runs == 1 else ConnectionClosedError):
+            await client.call_tool("any")
+    assert len(calls) == runs
+
+
+@pytest.mark.parametrize(
+    ("answer", "problem"),
+    [
+        (lambda _: Response(status_code=501), "does not push"),
+        (lambda _: Response("<html>"), "does not push"),
+        (lambda _: Response(status_code=502), "HTTP 502"),
+        (lambda _: late_refusal, "does not push"),
+    ],
+    ids=["501", "a page", "502", "late 405"],
+)
+async def test_a_subscription_with_no_stream_raises(answer, problem):
+    async with (
+        client_of(Scripted(GET=answer), retry_seconds=1) as client,
+        asyncio.timeout(PATIENCE),
+    ):
+        with pytest.raises((MCPError, ConnectionClosedError), match=problem):
+            async with client.subscribe("note://a") as updates:
+                await anext(updates)
+
+
+async def late_refusal(scope, receive, send):
+    await asyncio.sleep(2.5)
+    await Response(status_code=405)(scope, receive, send)
+
+
+async def test_a_notice_may_spell_its_uri_otherwise():
+    server = Scripted(GET=lambda _: stream(0.3, notice("file:///a%20%C3%A9"), then_silent=True))
+    async with client_of(server) as client, client.subscribe("file:///a é") as updates:
+        assert await anext(updates) == "file:///a é"
+
+
+async def test_what_only_looks_like_keep_alives_does_not_end_a_slow_call():
+    def slowly(message):
+        answer = f"data: {reply(id=message['id'])}\n\n".encode()
+        long_line = [b"data: ", *[0.2, b":"] * 4, b"\n\n"]
+        return stream(0.2, b": queued\n\n", 0.2, b": started\n\n", *long_line, 7.5, answer)
+
+    async with client_of(Scripted(tools_call=slowly)) as client:
+        assert (await client.call_tool("any")).text == "ok"
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        '{"jsonrpc":"2.0","id":null,"result":{}}',
+        '{"jsonrpc":"2.0","id":null,"error":{"code":-32601,"message":"Unknown"}}',
+        '{"level":"warn","error":{"code":1}}',
+    ],
+)
+async def test_an_answer_to_a_notification_or_a_log_fails_no_call(noise):
+    async with Client([sys.executable, "-c", PARROT], mode="legacy") as client:
+        assert (await client.call_tool("any", {"say": f"{noise}\n{reply()}"})).text == "ok"
+
+
+async def test_an_sse_stream_with_no_keep_alives_is_pinged_even_during_a_call(monkeypatch):
+    monkeypatch.setattr("mcpwire._client.sse._PING_SECONDS", 0.3)
+    monkeypatch.setattr("mcpwire._client.sse._BUSY_PING_SECONDS", 2)
+    app, silent = peer.build().asgi(), asyncio.Event()
+
+    async def muffled(scope, receive, send):
+        async def pass_on(message):
+            if message["type"] == "http.response.start":
+                message["headers"] = [h for h in message["headers"] if b"keepalive" not in h[0]]
+            if scope.get("method") != "GET" or not silent.is_set():
+                await send(message)
+
+        await app(scope, receive, pass_on)
+
+    async with serving(muffled) as address, Client(URLS["sse"].format(address)) as client:
+        held = await start_holding(client, "x")
+        assert not (await asyncio.wait([held], timeout=3))[0]
+        silent.set()
+        with pytest.raises(ConnectionClosedError, match="silent, even to a ping"):
+            await held
+        silent.clear()
 
 
 @pytest.mark.parametrize("status", [404, 405])

@@ -16,7 +16,7 @@ from tests.client.network import Proxy
 from tests.client.test_client import ERAS, URLS, text
 from tests.client.test_failures import SERVE, start_holding
 from tests.deployment.cluster import Cluster
-from tests.support import PATIENCE, launched, serving, until
+from tests.support import MCPWIRE, PATIENCE, environment, launched, serving, until
 from tests.wire.requests import stateless
 
 pytestmark = pytest.mark.anyio
@@ -75,9 +75,9 @@ async def test_a_subscribe_then_read_loop_survives_a_rolling_deploy(url, mode):
             reading = asyncio.create_task(client.read_resource("note://a"))
             assert not (await asyncio.wait([reading], timeout=0.5))[0]
             proxy.ports = [new.port]
+            assert (await reading).text == "About a" and not held.done()
             old.process.kill()
             await asyncio.gather(held, return_exceptions=True)
-            assert (await reading).text == "About a"
             assert (await client.read_resource(await anext(updates))).text == "About a"
 
 
@@ -304,6 +304,48 @@ async def test_silenced_connections_are_noticed_and_their_calls_end(url, mode):
         else:
             with pytest.raises(ConnectionClosedError, match="silent"):
                 await streaming
+
+
+@pytest.mark.parametrize("url", [URLS["http"], URLS["sse"]])
+async def test_a_tool_that_blocks_its_server_is_not_taken_for_a_silenced_stream(url, tmp_path):
+    (app := tmp_path / "app.py").write_text("""
+import asyncio, time
+from mcpwire import Context, Server
+server = Server("blocking")
+@server.tool
+async def block(ctx: Context) -> str:
+    await ctx.report_progress(1)
+    await asyncio.sleep(0.1)
+    time.sleep(9)
+    await asyncio.sleep(2)
+    return "done"
+""")
+    with launched(
+        *MCPWIRE, "serve", app, "--port", "{port}", MCPWIRE_KEEPALIVE_INTERVAL="0.5"
+    ) as server:
+        async with Client(url.format(server.address)) as client:
+            assert (await client.call_tool("block", {}, None, lambda *_: None)).text == "done"
+
+
+async def test_a_bridge_asks_again_for_a_subscription_that_its_server_has_come_to_refuse(tmp_path):
+    (app := tmp_path / "app.py").write_text(f"""
+import os
+from tests.client.peer import server
+server.on_subscribe(lambda uri, ctx: not os.path.exists({str(closed := tmp_path / "closed")!r}))
+""")
+    async with (
+        Client([*MCPWIRE, "bridge", str(app)], env=environment()) as client,
+        client.subscribe("note://a") as updates,
+        asyncio.timeout(PATIENCE),
+    ):
+        closed.touch()
+        with pytest.raises(MCPError):
+            await client.call_tool("crash")
+        assert await anext(updates) == "note://a"
+        closed.unlink()
+        assert await anext(updates) == "note://a"
+        await client.call_tool("touch", {"uri": "note://a"})
+        assert await anext(updates) == "note://a"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc")

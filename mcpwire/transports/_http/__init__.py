@@ -126,7 +126,7 @@ def own_status(error: MCPError, message: Object | None) -> tuple[int, HeaderList
     # A proxy or a client takes this header as leave to send the request again.
     row = KNOWN_METHODS.get(str((message or {}).get("method")), CUSTOM)
     could_run_twice = error.may_have_run and (row.asks or row is CUSTOM)
-    return error.status, () if could_run_twice else [(b"retry-after", b"1")]
+    return error.status, () if could_run_twice else [*error.headers, (b"retry-after", b"1")]
 
 
 def events(batch: Iterable[bytes]) -> bytes:
