@@ -10,11 +10,7 @@ from mcpwire._client import paging
 from mcpwire._client.attempts import Attempts
 from mcpwire._client.dialing import Dial, dials, may_be_another_transport
 from mcpwire._client.endpoint import Endpoint
-from mcpwire._client.failures import (
-    FAILURES,
-    after_running,
-    is_denial,
-)
+from mcpwire._client.failures import FAILURES, after_running, is_denial
 from mcpwire._client.follow import Follower, Followers
 from mcpwire._client.link import Ear, Link
 from mcpwire._client.opening import envelope, introduce
@@ -107,11 +103,8 @@ class Remote(Ear):
         return link
 
     async def _open_in(self, mode: str, link: Link) -> Link:
-        link.ear, link.on_gap, link.on_deafness = (
-            self,
-            self._followers.gap,
-            self._followers.deafened,
-        )
+        link.ear, link.on_gap = self, self._followers.gap
+        link.on_deafness = self._followers.deafened
         self._links = {each for each in self._links if each.life and not each.life.done()} | {link}
         try:
             async with self.endpoint.credentials.timeout(_CONNECT_SECONDS):

@@ -24,7 +24,6 @@ from mcpwire._client.urls import shown
 from mcpwire._protocol import framing
 from mcpwire._protocol.framing import RequestId
 from mcpwire._session.outbox import Pump
-from mcpwire.errors import MCPError
 
 _ENDPOINT_SECONDS = 10
 # Between pings to a server that sends no keep-alives, and for the answer to one. A server that is
@@ -97,15 +96,17 @@ class SseLink(Link):
         """With no keep-alives, only an answer shows that the stream still carries anything."""
         while True:
             await asyncio.sleep(_PING_SECONDS)
-            chunks, seconds = (
-                self._stream.chunks,
-                _BUSY_PING_SECONDS if self.pending else _PING_SECONDS,
-            )
-            if self._stream.interval is None:
-                with contextlib.suppress(MCPError, OSError):
-                    async with asyncio.timeout(seconds):
+            if self._stream.interval is not None:
+                continue
+            chunks = self._stream.chunks
+            try:
+                with contextlib.suppress(*FAILURES):
+                    async with asyncio.timeout(
+                        _BUSY_PING_SECONDS if self.pending else _PING_SECONDS
+                    ):
                         await self.call("ping", {})
-                if chunks == self._stream.chunks and not self.lost.is_set():
+            except TimeoutError:
+                if chunks == self._stream.chunks:
                     self.close(f"The stream from {self.where} was silent, even to a ping")
 
     async def _write(self, url: str) -> None:
@@ -128,11 +129,8 @@ class SseLink(Link):
         while (error := await self._post(url, data)) is not None:
             # A server ignores a second copy of an answer. A request's caller retries it.
             is_safe = is_answer or (request_id is None and not error.may_have_run)
-            if (
-                self.closed
-                or error.status == 404
-                or not (is_safe and await retries.wait_after(error))
-            ):
+            is_moot = self.closed or error.status == 404
+            if is_moot or not (is_safe and await retries.wait_after(error)):
                 break
         if error is None:
             return

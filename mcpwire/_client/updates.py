@@ -1,17 +1,18 @@
 """What `subscribe` and `watch` yield: the URIs that have changed, or their contents."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from typing import Self
 
 from mcpwire import types
-from mcpwire._client.failures import FAILURES, Backoff, is_busy, is_transient
+from mcpwire._client.failures import FAILURES, Backoff, Failure, Outage, is_busy, is_transient
 from mcpwire._client.follow import Follower
 from mcpwire._protocol import codes
 from mcpwire.errors import MCPError
 
-# A read that breaks the connection each time must not be tried for ever.
-_MOST_CUT_READS = 5
+# The read itself may be what breaks the connection, so it is not tried for ever.
+_REREAD_SECONDS = 60
 
 
 class Updates:
@@ -63,20 +64,28 @@ class Contents:
             raise
 
     async def _insist(self, uri: str) -> types.ReadResourceResult | None:
-        backoff, cuts = Backoff(), 0
+        backoff, outage, began = Backoff(), Outage(f"read {uri}"), time.monotonic()
         while True:
             try:
                 return await self._read(uri)
             except FAILURES as error:
                 if isinstance(error, MCPError) and codes.is_not_found(error):
                     return None
-                is_outage = is_busy(error) or not (
-                    isinstance(error, MCPError) and error.may_have_run
-                )
-                cuts += error.may_have_run and error.status is None
-                if not (is_outage and is_transient(error)) or cuts == _MOST_CUT_READS:
+                is_late = error.may_have_run and time.monotonic() - began > _REREAD_SECONDS
+                if is_late or not _is_outage(error):
                     raise
-                said = getattr(error, "data", None)
-            pause = said.get("retryAfter") if isinstance(said, dict) else None
-            self._updates.check()
-            await backoff.wait(pause if isinstance(pause, int) else 0)
+                self._updates.check()
+                outage.note(error)
+                await backoff.wait(_pause_after(error))
+
+
+def _is_outage(error: Failure) -> bool:
+    """Not the resource's own error, which a second read would only repeat."""
+    is_own = isinstance(error, MCPError) and error.may_have_run and not is_busy(error)
+    return is_transient(error) and not is_own
+
+
+def _pause_after(error: Failure) -> float:
+    said = getattr(error, "data", None)
+    seconds = said.get("retryAfter") if isinstance(said, dict) else None
+    return seconds if isinstance(seconds, int) else 0

@@ -181,13 +181,16 @@ async def test_tokens_that_cannot_be_saved_are_not_lost(issuer, shop, person):
     assert issuer.seen()[2:] == ["refresh_token"] * 2
 
 
-async def test_a_declined_step_up_fails_that_call_alone(shop, person):
+async def test_a_declined_step_up_fails_that_call_alone(issuer, shop, person):
     async with Client(shop.url, auth=OAuthClientProvider(redirect_handler=person)) as client:
         person.declines = True
         with pytest.raises(OAuthFlowError, match="access_denied") as caught:
             await client.call_tool("wipe")
         assert "insufficient_scope" in caught.value.challenge and not caught.value.may_have_run
         assert (await client.call_tool("whoami")).text == "ada"
+        person.declines = False
+        assert (await client.call_tool("wipe")).text == "wiped"
+    assert issuer.seen().count("registered") == 1
 
 
 async def test_a_slow_person_is_not_taken_for_a_silent_server(shop, person):

@@ -257,6 +257,30 @@ async def test_resuming_is_retried_and_a_failure_at_it_says_that_the_call_ran():
     assert caught.value.may_have_run
 
 
+async def test_a_watch_reads_again_but_not_for_ever(monkeypatch):
+    monkeypatch.setattr("mcpwire._client.updates._REREAD_SECONDS", 1)
+    async with gated() as (gate, client), client.watch("note://a", "note://b") as contents:
+        gate.marker, gate.refusals = b"resources/read", [(502, {})] * 2
+        assert (await anext(contents))[1].text == "About a"
+        gate.refusals = [(504, {})] * 100
+        with pytest.raises(ConnectionClosedError, match="HTTP 504"):
+            await anext(contents)
+
+
+@everywhere
+async def test_a_long_outage_under_a_subscription_is_logged_once(url, mode, monkeypatch, caplog):
+    monkeypatch.setattr("mcpwire._client.failures._LONG_OUTAGE", 0.2)
+    with launched(*SERVE) as server:
+        async with (
+            Client(url.format(server.address), mode=mode) as client,
+            client.subscribe("note://a"),
+        ):
+            server.process.kill()
+            await until(lambda: "Still trying to" in caplog.text)
+            await asyncio.sleep(1)
+    assert caplog.text.count("Still trying to") == 1
+
+
 async def test_a_subscriber_that_enters_as_another_leaves_is_not_left_deaf():
     server = peer.build()
     async with (

@@ -137,8 +137,8 @@ class PersonsFlow(Flow):
             url = grants.authorization_url(page, draft, visit.redirect_uri, visit.state, verifier)
             try:
                 code = _code_in(await visit.go_to(url), visit.state, authority)
-            except BaseException:
-                if client is known:
+            except BaseException as error:
+                if client is known and not isinstance(error, grants.Refused):
                     await self._distrust_registration()
                 raise
         grant = {"code": code, "code_verifier": verifier, "redirect_uri": visit.redirect_uri}
