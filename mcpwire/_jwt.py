@@ -158,7 +158,7 @@ def _stated_issuer(token: str) -> object:
         return None
 
 
-def client_of(claims: Object) -> str:
+def _client_of(claims: Object) -> str:
     return str(next(filter(None, map(claims.get, _CLIENT_CLAIMS)), ""))
 
 
@@ -190,7 +190,7 @@ class Checks:
         bound_by_client = audience is None and self.clients is not None
         if not (bound_by_client or any(each in self.audiences for each in named)):
             raise _mismatch("audience", audience, self.audiences)
-        if self.clients is not None and (client := client_of(claims)) not in self.clients:
+        if self.clients is not None and (client := _client_of(claims)) not in self.clients:
             raise _mismatch("client", client, self.clients)
         if (early := time_in(claims, "nbf", 0) - time.time()) > _LEEWAY:
             raise Refused("it is not valid yet", f"Its nbf is {early:.0f} s ahead of this clock")

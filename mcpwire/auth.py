@@ -32,6 +32,23 @@ class AccessToken:
         _split(self, "scopes")
 
 
+class LooseToken(AccessToken):
+    """One whose client is no part of its caller's identity. Not public.
+
+    A caller whose client is only in `cid` or `appid` is stored with none, as the owner of
+    sessions, tasks, webhooks and request state. With another identity they would lose those.
+    """
+
+    @classmethod
+    def or_plain(cls, **fields: Any) -> AccessToken:
+        """`client_id` is that of the identity."""
+        named = fields["claims"].get("cid") or fields["claims"].get("appid")
+        if fields["client_id"] or not named:
+            return AccessToken(**fields)
+        fields["client_id"] = str(named)
+        return cls(**fields)
+
+
 class TokenVerifier(Protocol):
     async def verify_token(self, token: str) -> AccessToken | None:
         """Return None for a token that is not valid for this server."""
@@ -126,9 +143,9 @@ class JWTVerifier:
             return None
         if (names := self._scope_claims) is None:
             names = ("scope" if claims.get("scope") else "scp",)
-        return AccessToken(
+        return LooseToken.or_plain(
             token=token,
-            client_id=_jwt.client_of(claims),
+            client_id=str(claims.get("client_id") or claims.get("azp") or ""),
             subject=claims.get("sub"),
             scopes=tuple(scope for name in names for scope in _jwt.scopes_in(claims.get(name))),
             expires_at=expiry,

@@ -8,7 +8,7 @@ from mcpwire._protocol import framing
 from mcpwire._protocol.codes import FORBIDDEN, Refusal
 from mcpwire._protocol.headers import Headers
 from mcpwire._session.settings import Settings
-from mcpwire.auth import AccessToken
+from mcpwire.auth import AccessToken, LooseToken
 
 
 class Caller(NamedTuple):
@@ -60,9 +60,8 @@ class Source:
 
     def identify(self, token: AccessToken, by_app: bool = False) -> None:
         self.token = token
-        self.caller = Caller(
-            token.subject, token.client_id, token.scopes, signed_in=True, by_app=by_app
-        )
+        client_id = "" if type(token) is LooseToken else token.client_id
+        self.caller = Caller(token.subject, client_id, token.scopes, signed_in=True, by_app=by_app)
 
 
 class Trusted(Source):

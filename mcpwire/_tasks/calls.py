@@ -16,7 +16,7 @@ from mcpwire._runtime.source import Caller, Source
 from mcpwire._server.connection import as_http
 from mcpwire._server.request import Request
 from mcpwire._session.settings import Settings
-from mcpwire.auth import AccessToken
+from mcpwire.auth import LooseToken
 
 _VERSION = 1
 # In the lower-case name of a header or a query parameter. Some carry a URL, which may hold a key.
@@ -132,7 +132,7 @@ class StoredCall:
         source.lasting = False
         source.caller = caller = Caller(**{name: call["caller"][name] for name in Caller._fields})
         if caller.signed_in:
-            source.token = AccessToken(
+            source.token = LooseToken.or_plain(
                 subject=caller.subject,
                 client_id=caller.client_id or "",
                 scopes=tuple(caller.scopes),

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed448, ed25519, rsa
 from starlette.responses import JSONResponse, RedirectResponse
 
-from mcpwire import Context, MCPError, Server
+from mcpwire import Client, Context, MCPError, Server
 from mcpwire.auth import JWTVerifier
 from tests.deployment.peers import TRANSPORTS, WAYS, Peer, bearer, http, text
 from tests.deployment.test_auth import knock
@@ -248,6 +248,17 @@ async def test_the_client_is_the_first_claim_that_names_one(issuer):
     for name in ("appid", "cid", "azp", "client_id"):
         claims[name] = f"from {name}"
         assert (await verifier.verify_token(sign(**claims))).client_id == f"from {name}"
+
+
+async def test_a_task_sees_a_client_that_is_only_in_cid(issuer):
+    server = Server("tasks", token_verifier=issuer.verifier())
+
+    @server.tool(task=True)
+    async def client_id(ctx: Context) -> str:
+        return ctx.access_token.client_id
+
+    async with Client(server, auth=sign(cid="desk")) as client:
+        assert (await client.call_tool("client_id")).text == "desk"
 
 
 async def test_roles_count_as_scopes_only_when_named(issuer):

@@ -10,6 +10,7 @@ import pytest
 
 from tests.deployment.cluster import Cluster
 from tests.deployment.peers import WAYS, Peer, bearer, text
+from tests.deployment.test_jwt import AUDIENCE, ISSUER, issuer, sign  # noqa: F401
 from tests.support import PATIENCE, ROOT, launched, need, until
 
 pytestmark = pytest.mark.anyio
@@ -29,6 +30,7 @@ async def cluster(tmp_path_factory):
     command = [sys.executable, "-m", "tests.deployment.released_app", "{port}"]
     with Cluster() as cluster:
         cluster.start_redis()
+        cluster.command, cluster.release = command, folder
         settings = {"MCPWIRE_REDIS": cluster.url, "MCPWIRE_TOKEN": "secret"}
         # Python looks for the package in the working directory first.
         cluster.old = cluster.enter_context(launched(*command, cwd=folder, **settings))
@@ -155,3 +157,16 @@ async def test_an_operation_that_a_worker_cannot_do_is_answered(
         answer = json.loads(answers.get_message(timeout=PATIENCE)["data"])
     assert (answer["op"], answer["ticket"], answer["error"][0]) == ("answer", 7, status)
     assert message in answer["error"][2]
+
+
+async def test_a_caller_whose_client_is_only_in_cid_is_the_same_to_both(cluster, issuer):  # noqa: F811
+    jwts = {"MCPWIRE_JWKS_URL": issuer.url, "MCPWIRE_ISSUER": ISSUER, "MCPWIRE_AUDIENCE": AUDIENCE}
+    with (
+        launched(*cluster.command, cwd=cluster.release, MCPWIRE_REDIS=cluster.url, **jwts) as old,
+        launched(*cluster.command, MCPWIRE_REDIS=cluster.url, **jwts) as new,
+    ):
+        for way in ("http-session", "sse"):
+            for first, second in ((old, new), (new, old)):
+                async with Peer(way, first.address, headers=bearer(sign(cid="desk"))) as peer:
+                    peer.address = second.address
+                    assert text(await peer.call("package"))

@@ -12,7 +12,7 @@ from mcpwire._runtime.runtime import Runtime
 from mcpwire._runtime.session import Session
 from mcpwire._runtime.source import Caller, Source
 from mcpwire._session.outbox import Pump
-from mcpwire.auth import AccessToken
+from mcpwire.auth import AccessToken, LooseToken
 from mcpwire.errors import MCPError
 from mcpwire.transports import _http
 from mcpwire.transports._http import Bodies, HttpRequest, Response, Stream, WriteEvents
@@ -106,7 +106,7 @@ class Sse:
         source.headers = dict(headers)
         source.scope = {**(opener.scope or {}), "method": "POST", "headers": headers}
         if payload["token"]:
-            source.identify(AccessToken(**payload["token"]))
+            source.identify(LooseToken.or_plain(**payload["token"]))
         if user := payload.get("user"):
             source.caller = Caller(**user, signed_in=True, by_app=True)
         self._deliver(payload["session"], payload["message"], source)
@@ -119,4 +119,6 @@ def _user_fields(caller: Caller) -> Object:
 
 def _token_fields(token: AccessToken) -> Object:
     fields = {name: getattr(token, name) for name in AccessToken.__dataclass_fields__}
+    if type(token) is LooseToken:
+        fields["client_id"] = ""
     return {**fields, "scopes": list(token.scopes), "claims": dict(token.claims or {})}
