@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import secrets
+import shlex
 from collections.abc import AsyncGenerator, AsyncIterator
 
 from mcpwire._bridge.events import as_own_webhook, relay_stream, usable_modes
@@ -16,7 +17,7 @@ from mcpwire._bridge.tasks import (
     without_old_tasks,
 )
 from mcpwire._bridge.upstream import Relay, Upstream
-from mcpwire._client.credentials import challenge_in
+from mcpwire._client.credentials import challenge_of
 from mcpwire._client.endpoint import Endpoint
 from mcpwire._client.failures import Failure, is_denial
 from mcpwire._client.link import Link
@@ -313,8 +314,8 @@ def _report(error: Failure) -> None:
 
 
 def _denied(error: Failure) -> MCPError:
-    asked = challenge_in(error.status or 0, error.challenge)
-    scopes = f' --scope "{" ".join(asked.scopes)}"' if asked and asked.steps_up else ""
+    asked = challenge_of(error)
+    scopes = f" --scope {shlex.quote(' '.join(asked.scopes))}" if asked and asked.steps_up else ""
     advice = f"; if it uses OAuth, run `mcpwire login TARGET{scopes}`" if asked else ""
     problem = f"The server behind the bridge refused it with HTTP {error.status}{advice}"
     return MCPError(codes.FORBIDDEN, problem, getattr(error, "data", None))

@@ -14,7 +14,7 @@ from click.core import ParameterSource
 from mcpwire._cli import targets
 from mcpwire._cli.output import fail, one_line, say
 from mcpwire._cli.talking import run_to_end
-from mcpwire._client.credentials import Challenge, Credentials, challenge_in
+from mcpwire._client.credentials import Challenge, Credentials, challenge_of
 from mcpwire._client.failures import FAILURES, is_denial
 from mcpwire._client.oauth import browser
 from mcpwire._client.oauth.discovery import discover
@@ -89,7 +89,7 @@ async def _sign_in(flow: PersonsFlow) -> None:
     except FAILURES as error:
         if not is_denial(error):
             raise
-        challenge = challenge_in(error.status or 0, error.challenge) or challenge
+        challenge = challenge_of(error) or challenge
     earlier = flow.load()
     authority = await discover(flow.endpoint, challenge, flow.identity.bound_issuer(earlier))
     await flow.sign_in(

@@ -14,7 +14,7 @@ import click
 from mcpwire._cli import options, targets
 from mcpwire._cli.output import fail
 from mcpwire._client.client import Client
-from mcpwire._client.credentials import challenge_in
+from mcpwire._client.credentials import challenge_of
 from mcpwire._client.endpoint import Endpoint
 from mcpwire._client.failures import Failure
 from mcpwire._client.opening import MODES
@@ -92,12 +92,9 @@ def advice_for(error: Failure, target: Endpoint | None) -> str:
     """The command that would get the token that the server wants."""
     if target is None or not isinstance(target.address, str) or has_credentials(target):
         return ""
-    data = getattr(error, "data", None)
-    asked = challenge_in(error.status or 0, error.challenge)
-    scopes = data.get("requiredScopes") if isinstance(data, dict) else None
-    if asked is None and not isinstance(scopes, list):
+    if (asked := challenge_of(error)) is None:
         return ""
     command = ["mcpwire", "login", shown(target.address)]
-    if scopes := (asked.scopes if asked.steps_up else ()) if asked else scopes:
-        return f". To ask for them: {shlex.join([*command, '--scope', ' '.join(map(str, scopes))])}"
+    if asked.steps_up and asked.scopes:
+        return f". To ask for them: {shlex.join([*command, '--scope', ' '.join(asked.scopes)])}"
     return f". Send a token with --header, or sign in: {shlex.join(command)}"

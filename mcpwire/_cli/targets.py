@@ -59,9 +59,7 @@ def _resolve(target: str, config: Path | None, headers: Sequence[str]) -> Target
             raise click.ClickException(f"--header is for a URL, and {target} is a command")
         return found
     _check_url(found.address)
-    given = dict(map(_header, headers))
-    replaced = {name.lower() for name in given}
-    merged = {k: v for k, v in found.headers.items() if k.lower() not in replaced} | given
+    merged = found.headers_with(dict(map(_header, headers)))
     for name, value in merged.items():
         if not (name + value).isascii() or not (name + value).isprintable():
             raise click.ClickException(f"The header {name!r} must be one line of ASCII")

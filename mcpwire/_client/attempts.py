@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from mcpwire._client.credentials import Challenge, Renewals
+from mcpwire._client.credentials import Renewals, challenge_of
 from mcpwire._client.endpoint import Endpoint
 from mcpwire._client.failures import Failure, Forgotten, Retries, is_busy, is_transient
 from mcpwire._client.link import Link
@@ -57,11 +57,9 @@ class Attempts:
         return (may_come_back or was_answered) and await self._retries.wait_after(error)
 
     async def _step_up(self, error: MCPError, link: Link) -> bool:
-        """A socket has no 403, so a mcpwire server names the missing scopes in its error."""
-        scopes = error.data.get("requiredScopes") if type(error.data) is dict else None
-        if error.may_have_run or not link.is_socket or type(scopes) is not list:
+        # `Http` has met any challenge that came with a status.
+        if error.may_have_run or error.status is not None or not link.is_socket:
             return False
-        challenge = Challenge(steps_up=True, scopes=tuple(map(str, scopes)))
-        if has_more := await self._renewals.meet(link.token, challenge):
+        if has_more := await self._renewals.meet(link.token, challenge_of(error)):
             link.took_new_token()
         return has_more

@@ -131,13 +131,12 @@ class Client:
 
         target = find_target(name, path)
         given = options.pop("headers", None) or {}
-        replaced = {*map(str.lower, given), *(["authorization"] if options.get("auth") else [])}
-        own = {key: value for key, value in target.headers.items() if key.lower() not in replaced}
+        headers = target.headers_with(given, without="authorization" if options.get("auth") else "")
         env = {**target.env, **(options.pop("env", None) or {})}
         if "auth" not in options or not isinstance(target.address, str):
             options["auth"] = SAVED
         options = {"transport": target.transport, "cwd": target.cwd} | options
-        return cls(target.address, headers={**own, **given}, env=env, **options)
+        return cls(target.address, headers=headers, env=env, **options)
 
     async def __aenter__(self) -> Self:
         if not self._remote.closed:

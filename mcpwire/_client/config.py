@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,11 @@ class Target(Endpoint):
     cwd: Path | None = None
     file: str | None = None
     """FILE.py[:NAME], if the command runs that."""
+
+    def headers_with(self, given: Mapping[str, str], *, without: str = "") -> dict[str, str]:
+        """A given header replaces the entry's own, in any case."""
+        replaced = {*map(str.lower, given), without}
+        return {k: v for k, v in self.headers.items() if k.lower() not in replaced} | {**given}
 
 
 def split_command(line: str) -> list[str]:

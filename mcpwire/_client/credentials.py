@@ -9,8 +9,9 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from mcpwire._client.failures import FAILURES, HttpStatus, NotDelivered, explain
+from mcpwire._client.failures import FAILURES, Failure, HttpStatus, NotDelivered, explain
 from mcpwire._protocol.framing import Object
+from mcpwire.errors import MCPError
 
 T = TypeVar("T")
 
@@ -26,8 +27,8 @@ class OAuthFlowError(HttpStatus):
 
     may_have_run = False
 
-    def __init__(self, message: str, status: int = 401) -> None:
-        super().__init__(message, status)
+    def __init__(self, message: str) -> None:
+        super().__init__(message, 401)
 
 
 class Challenge(NamedTuple):
@@ -52,6 +53,15 @@ def challenge_in(status: int, header: str | None) -> Challenge | None:
         return None
     scopes = tuple(fields.get("scope", "").split())
     return Challenge(steps_up, scopes, fields.get("resource_metadata"))
+
+
+def challenge_of(error: Failure) -> Challenge | None:
+    """A socket has no 403, so a mcpwire server also names the missing scopes in its error."""
+    if (asked := challenge_in(error.status or 0, error.challenge)) is not None:
+        return asked
+    data = error.data if isinstance(error, MCPError) else None
+    scopes = data.get("requiredScopes") if type(data) is dict else None
+    return Challenge(True, tuple(map(str, scopes))) if type(scopes) is list else None
 
 
 class Credentials:

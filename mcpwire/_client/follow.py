@@ -46,7 +46,8 @@ class Followers:
             key = key[:-1] if key.endswith("/") else key[: key.rindex("/") + 1]
         if key in self.by_topic:
             return key
-        return next((each for each in self.by_topic if unquote(each) == unquote(uri)), uri)
+        plain = unquote(uri)
+        return next((each for each in self.by_topic if unquote(each) == plain), uri)
 
     @property
     def _all(self) -> "set[Follower]":

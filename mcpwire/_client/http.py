@@ -40,6 +40,7 @@ class Http:
     def __init__(self, url: str, endpoint: Endpoint, send: Send | None = None) -> None:
         """`send` takes the place of HTTP for requests to `url`, as a WebSocket's opening does."""
         self._url, self._where = as_http(url), shown(url)
+        self._origin = origin(url)
         self._endpoint = endpoint
         self._credentials = endpoint.credentials
         self._send_own = send
@@ -100,7 +101,7 @@ class Http:
         status = 307
         for _ in range(_MOST_REDIRECTS):
             # The headers may hold a secret, so no redirect or endpoint event may lead away.
-            if origin(str(request.url)) != origin(self._url):
+            if origin(str(request.url)) != self._origin:
                 problem = f"points to another origin, {shown(str(request.url))}"
                 raise HttpStatus(f"{self._where} {problem}", status)
             response = await self._authorized(request, renews)
@@ -145,9 +146,8 @@ class Http:
                 if not isinstance(request, httpx2.Request):
                     fields = {"headers": request.headers.raw, "content": request.read()}
                     request = httpx2.Request(request.method, str(request.url), **fields)
-                if request.method == own.method and canonical(str(request.url)) == canonical(
-                    str(own.url)
-                ):
+                is_to_server = canonical(str(request.url)) == canonical(str(own.url))
+                if is_to_server and request.method == own.method:
                     response = await self._send(request)
                     # A flow may ask to read the whole response, and a stream has no end.
                     seen = response if response.is_error else _stand_in(response, b"")

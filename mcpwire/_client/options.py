@@ -38,12 +38,13 @@ Auth: TypeAlias = str | Callable[[], Awaitable[str] | str] | Provider | _HasFlow
 SAVED: Any = object()
 
 
-def with_auth(endpoint: Endpoint, auth: Auth | Credentials | None) -> Endpoint:
+def with_auth(endpoint: Endpoint, auth: Auth | None) -> Endpoint:
     if auth is None:
         return endpoint
     if auth is SAVED:
         return _with_saved_sign_in(endpoint)
-    address, credentials = endpoint.address, auth
+    address = endpoint.address
+    credentials: Credentials
     if isinstance(address, list | tuple):
         raise ValueError("auth= is for a URL. A command takes its credentials from env=")
     if has_credentials(endpoint):
@@ -60,7 +61,7 @@ def with_auth(endpoint: Endpoint, auth: Auth | Credentials | None) -> Endpoint:
             credentials = HttpxAuth(auth)
     elif callable(auth):
         credentials = TokenFunction(auth)
-    if not isinstance(credentials, Credentials):
+    else:
         kinds = "a token, an async function that returns one, an httpx Auth or an OAuth provider"
         raise TypeError(f"auth takes {kinds}, not {type(auth).__name__}")
     return dataclasses.replace(endpoint, credentials=credentials)
@@ -68,8 +69,11 @@ def with_auth(endpoint: Endpoint, auth: Auth | Credentials | None) -> Endpoint:
 
 def has_credentials(endpoint: Endpoint) -> bool:
     in_url = isinstance(endpoint.address, str) and urlsplit(endpoint.address).username
-    in_headers = "authorization" in map(str.lower, endpoint.headers)
-    return bool(in_url or in_headers or endpoint.access_token)
+    return bool(in_url or _has_authorization(endpoint.headers) or endpoint.access_token)
+
+
+def _has_authorization(headers: Mapping[str, str]) -> bool:
+    return "authorization" in map(str.lower, headers)
 
 
 def _with_saved_sign_in(endpoint: Endpoint) -> Endpoint:
@@ -94,9 +98,6 @@ def with_bearer(
             "Only a Server takes a caller on trust. Anything else checks what is sent, so give "
             "headers=, or an AccessToken that has its token="
         )
-    has_own = any(name.lower() == "authorization" for name in headers)
-    return (
-        headers
-        if has_own or not token.token
-        else {**headers, "Authorization": f"Bearer {token.token}"}
-    )
+    if _has_authorization(headers) or not token.token:
+        return headers
+    return {**headers, "Authorization": f"Bearer {token.token}"}

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from mcpwire._client import paging
 from mcpwire._client.attempts import Attempts
+from mcpwire._client.credentials import Shared
 from mcpwire._client.dialing import Dial, dials, may_be_another_transport
 from mcpwire._client.endpoint import Endpoint
 from mcpwire._client.failures import FAILURES, after_running, is_denial
@@ -47,7 +48,7 @@ class Remote(Ear):
         self._info = info or {"name": "mcpwire", "version": __version__}
         self._followers = Followers()
         self._links: set[Link] = set()
-        self._connecting: asyncio.Task[Link] | None = None
+        self._connecting = Shared[Link](ends_unheard=False)
 
     async def open(self) -> Link:
         """The first link. A server that is busy is waited for, and one that is absent is not."""
@@ -62,11 +63,7 @@ class Remote(Ear):
             raise ConnectionClosedError("The client is not open; use it in `async with`")
         if self.current is not None and not self.current.lost.is_set():
             return self.current
-        if self._connecting is None or self._connecting.done():
-            self._connecting = asyncio.create_task(self._connect())
-            # Its callers may all have given up by the time that it fails.
-            self._connecting.add_done_callback(lambda task: task.cancelled() or task.exception())
-        connecting = self._connecting
+        connecting = self._connecting.start(self._connect)
         await asyncio.wait([connecting])
         if connecting.cancelled():
             raise ConnectionClosedError("The client was closed")
@@ -232,9 +229,9 @@ class Remote(Ear):
         tasks: list[asyncio.Task[Any]] = self._followers.end_all(
             ConnectionClosedError("The client was closed")
         )
-        if self._connecting is not None:
-            self._connecting.cancel()
-            await asyncio.wait([self._connecting])
+        if (connecting := self._connecting.running) is not None:
+            connecting.cancel()
+            await asyncio.wait([connecting])
         for link in self._links:
             link.close()
         if tasks := tasks + [link.life for link in self._links if link.life]:

@@ -72,7 +72,7 @@ class Sse:
                 "session": session_id,
                 "message": message,
                 "headers": headers,
-                "token": request.token and _token_fields(request.token),
+                "token": request.token and _token_fields(request.token, request.caller),
                 "user": _user_fields(request.caller) if request.caller.by_app else None,
             }
             try:
@@ -117,8 +117,7 @@ def _user_fields(caller: Caller) -> Object:
     return {"subject": caller.subject, "client_id": caller.client_id, "scopes": [*caller.scopes]}
 
 
-def _token_fields(token: AccessToken) -> Object:
+def _token_fields(token: AccessToken, caller: Caller) -> Object:
     fields = {name: getattr(token, name) for name in AccessToken.__dataclass_fields__}
-    if type(token) is LooseToken:
-        fields["client_id"] = ""
+    fields["client_id"] = caller.client_id
     return {**fields, "scopes": list(token.scopes), "claims": dict(token.claims or {})}
