@@ -229,6 +229,13 @@ async def test_a_sign_in_that_is_given_up_frees_its_port(shop):
             await browser.get(callback)
 
 
+async def test_a_sign_in_that_nobody_finishes_ends(shop, monkeypatch):
+    monkeypatch.setattr("mcpwire._client.oauth.browser.SIGN_IN_SECONDS", 1)
+    client = Client(shop.url, auth=OAuthClientProvider(redirect_handler=lambda url: None))
+    with pytest.raises(OAuthFlowError, match="Nobody signed in within 1 s"):
+        await client.__aenter__()
+
+
 async def test_a_web_app_takes_the_answer_at_its_own_route(issuer, shop, person):
     shown = asyncio.Queue()
 

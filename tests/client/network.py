@@ -10,6 +10,8 @@ class Proxy:
 
     def __init__(self, ports, seed=0):
         self.ports, self.jitter = ports, 0
+        # Set to lose the next bytes that pass, as if they were still on their way.
+        self.swallows_next = False
         self._random = random.Random(seed)
         self._open, self._silenced, self._tasks = set(), set(), set()
 
@@ -54,7 +56,9 @@ class Proxy:
             while data := await reader.read(65536):
                 if self.jitter:
                     await asyncio.sleep(self._random.random() * self.jitter)
-                if ends not in self._silenced:
+                if self.swallows_next:
+                    self.swallows_next = False
+                elif ends not in self._silenced:
                     writer.write(data)
                     await writer.drain()
         if ends not in self._silenced:

@@ -214,6 +214,21 @@ async def test_a_list_with_no_end_fails():
             await client.list_tools()
 
 
+async def test_a_list_of_endless_empty_pages_fails(monkeypatch):
+    monkeypatch.setattr("mcpwire._client.paging._MOST_PAGES", 20)
+    server = Scripted(tools_list=lambda message: tools(nextCursor=str(message["id"])))
+    async with client_of(server) as client:
+        with pytest.raises(MCPError, match="no end after 20 pages"):
+            await client.list_tools()
+
+
+async def test_a_stream_that_never_had_keep_alives_is_opened_again_in_the_end(monkeypatch):
+    monkeypatch.setattr("mcpwire._client.streamable._QUIET_SECONDS", 1)
+    server = Scripted(GET=lambda _: stream(b": connected\n\n", then_silent=True))
+    async with client_of(server) as client, client.subscribe("note://a") as updates:
+        assert await asyncio.wait_for(anext(updates), PATIENCE) == "note://a"
+
+
 async def test_a_session_that_is_forgotten_with_a_400_is_replaced_and_a_bad_request_is_not():
     server = Scripted(GET=lambda _: stream(b":\n\n", then_silent=True))
     async with client_of(server) as client:

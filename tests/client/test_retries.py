@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import signal
 import sys
 import time
 from pathlib import Path
@@ -349,6 +350,30 @@ async def block(ctx: Context) -> str:
     ) as server:
         async with Client(url.format(server.address)) as client:
             assert (await client.call_tool("block", {}, None, lambda *_: None)).text == "done"
+
+
+async def test_a_call_on_a_server_that_never_wakes_ends_all_the_same(monkeypatch):
+    monkeypatch.setattr("mcpwire._client.streams._SHORTEST_SILENCE", 0.5)
+    with launched(*SERVE, MCPWIRE_KEEPALIVE_INTERVAL="0.2") as server:
+        async with Client(f"http://{server.address}/mcp") as client:
+            held = await start_holding(client, "x")
+            server.process.send_signal(signal.SIGSTOP)
+            try:
+                with pytest.raises(ConnectionClosedError, match="silent") as caught:
+                    await asyncio.wait_for(held, PATIENCE)
+            finally:
+                server.process.send_signal(signal.SIGCONT)
+    assert caught.value.may_have_run
+
+
+async def test_a_request_that_crosses_the_closing_of_its_socket_is_sent_again():
+    with launched(*SERVE) as old, launched(*SERVE) as new:
+        async with Proxy([old.port]) as proxy, Client(f"ws://{proxy.address}/mcp") as client:
+            proxy.ports, proxy.swallows_next = [new.port], True
+            call = asyncio.create_task(text(client, "pid"))
+            await until(lambda: not proxy.swallows_next)
+            old.process.terminate()
+            assert await call == str(new.process.pid)
 
 
 async def test_a_bridge_asks_again_for_a_subscription_that_its_server_has_come_to_refuse(tmp_path):
