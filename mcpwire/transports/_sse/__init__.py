@@ -72,7 +72,7 @@ class Sse:
                 "session": session_id,
                 "message": message,
                 "headers": headers,
-                "token": request.token and _token_fields(request.token, request.caller),
+                "token": request.token and _token_fields(request.token),
                 "user": _user_fields(request.caller) if request.caller.by_app else None,
             }
             try:
@@ -117,7 +117,8 @@ def _user_fields(caller: Caller) -> Object:
     return {"subject": caller.subject, "client_id": caller.client_id, "scopes": [*caller.scopes]}
 
 
-def _token_fields(token: AccessToken, caller: Caller) -> Object:
+def _token_fields(token: AccessToken) -> Object:
     fields = {name: getattr(token, name) for name in AccessToken.__dataclass_fields__}
-    fields["client_id"] = caller.client_id
+    if type(token) is LooseToken:
+        fields["client_id"] = ""
     return {**fields, "scopes": list(token.scopes), "claims": dict(token.claims or {})}
