@@ -54,6 +54,7 @@ class ServerOptions(TypedDict, total=False):
     expose_errors: type[Exception] | Sequence[type[Exception]]
     stateless_http: bool
     run_tasks: bool
+    console: bool
 
 
 class BaseServer(Registry):

@@ -16,6 +16,7 @@ from mcpwire._protocol.codes import unavailable
 from mcpwire._protocol.framing import Object
 from mcpwire._push.hub import Hub
 from mcpwire._push.watchers import Watcher, Watchers
+from mcpwire._runtime.tally import Tally
 from mcpwire._session.peer import Call, unwinding
 from mcpwire._session.settings import Settings
 from mcpwire.errors import MCPError
@@ -232,6 +233,7 @@ class Runtimes:
         # Plain HTTP routes beside the endpoint, as Starlette's.
         self.custom_routes: list[Any] = []
         self.has_tasks = False
+        self.tally = Tally()
         # Called for each runtime once its lifespan has begun.
         self.on_start: list[Callable[[Runtime], None]] = []
         # Replaced, never changed, so that any thread can read it.

@@ -156,6 +156,7 @@ class Settings:
             raise ValueError(f"MCPWIRE_{name} needs a token verifier, as from MCPWIRE_JWKS_URL")
         self.stateless_http = _flag("stateless_http", options.get("stateless_http"))
         self.run_tasks = _flag("run_tasks", options.get("run_tasks"), default=True)
+        self.console = _flag("console", options.get("console"))
         self.dependency_overrides: dict[Any, Any] = {}
         # The app that the server was last mounted in, and what runs that mount's dependencies.
         self.mounted_in: Any = None

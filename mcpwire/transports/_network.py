@@ -104,6 +104,7 @@ class Rules:
             # A handler's errors are replies, so one that is raised here came before any.
             if isinstance(error, Refusal) and error.status in (429, 503):
                 not_run(error)
+            self._runtimes.tally.answered_with(error)
             answer = _http.refusal(error, request.message)
         except _http.ClientGone:
             # Nobody reads this, but middleware takes a missing response for a bug.
