@@ -35,6 +35,8 @@ class NodeGone(Exception):
 class Bus(ABC):
     # Whether there may be other processes.
     shared: bool
+    # False from when its link to them is found broken until it is made again.
+    is_up = True
 
     def __init__(self, secret: str) -> None:
         self.node = secrets.token_hex(6)

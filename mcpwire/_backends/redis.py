@@ -174,7 +174,6 @@ class RedisBus(Bus):
         self._redis, self._reach, self._names = database.client, database.reach, database.names
         self._spawn = spawn
         self._tried = asyncio.Event()
-        self._down = False
         self._tickets = itertools.count()
         self._answers: dict[int, asyncio.Future[Object]] = {}
         self.listeners[Op.ASK] = self._asked
@@ -197,7 +196,7 @@ class RedisBus(Bus):
         self._answers[ticket] = answer
         question = {"ticket": ticket, "name": op, "payload": payload}
         try:
-            if self._down:
+            if not self.is_up:
                 raise unavailable("Redis, which links the server's processes, is unavailable")
             listeners = await self._publish(channel, Op.ASK, question)
             async with asyncio.timeout(_ASK_TIMEOUT):
@@ -244,10 +243,10 @@ class RedisBus(Bus):
                 async with self._redis.pubsub() as pubsub:
                     await self._listen(pubsub)
             except Exception as error:
-                if not self._down:
+                if self.is_up:
                     why = str(error) or "no answer"
                     logger.warning("Redis is unavailable; trying again until it is back: %s", why)
-                self._down = True
+                self.is_up = False
                 self._tried.set()
             await asyncio.sleep(0.25)
 
@@ -275,9 +274,9 @@ class RedisBus(Bus):
                 secret_due = loop.time() + _SECRET_REFRESH
 
     def _resync(self) -> None:
-        if self._down:
+        if not self.is_up:
             logger.warning("Redis is back")
-        self._down = False
+        self.is_up = True
         self._tried.set()
         for callback in self.on_resync:
             callback()

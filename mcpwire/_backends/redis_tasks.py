@@ -161,6 +161,7 @@ for _, entry in ipairs(redis.call('zrangebyscore', deadlines, 0, now, 'LIMIT', 0
 end
 return found
 """
+_COUNT = "return redis.call('scard', KEYS[1])"
 _RENEW = f"""{_PRELUDE}
 local lease, entries = unpack(given)
 for run, entry in pairs(entries) do
@@ -193,6 +194,14 @@ class RedisTasks(TaskStore):
         self._just_ended: OrderedDict[str, Task] = OrderedDict()
         self._renewer: threading.Thread | None = None
         self._closed = threading.Event()
+        self._queued = 0
+
+    @property
+    def queued(self) -> int:
+        return self._queued
+
+    async def count_queued(self) -> None:
+        self._queued = await self._run(_COUNT, f"{self._base}queued")
 
     async def add(self, task: Task, call: bytes, may_start: bool) -> bool:
         limits, state = self._limits, task.encoded()

@@ -113,6 +113,14 @@ class TaskStore(ABC):
     async def overdue(self) -> list[Task]:
         """Some of the unfinished tasks whose time in their place is up."""
 
+    @property
+    @abstractmethod
+    def queued(self) -> int:
+        """How many wait for a worker, as far as is known without asking."""
+
+    async def count_queued(self) -> None:  # noqa: B027
+        """Brings `queued` up to date. It raises if the store cannot be reached."""
+
     @contextlib.contextmanager
     def leasing(self, task: Task, run: str) -> Iterator[None]:
         """Keeps a task from being overdue for as long as it has this run."""
@@ -164,6 +172,10 @@ class MemoryTasks(TaskStore):
         self._ended: dict[str, OrderedDict[str, Task]] = {}
         self._ended_bytes: Counter[str] = Counter()
         self._bytes = 0
+
+    @property
+    def queued(self) -> int:
+        return len(self._queued)
 
     async def add(self, task: Task, call: bytes, may_start: bool) -> bool:
         limits, size = self._limits, len(call) + RECORD_BYTES

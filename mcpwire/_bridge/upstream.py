@@ -69,7 +69,9 @@ class Relay(Ear):
         elif method == LOG and not is_wanted(params, request.log_level):
             return
         # The server is shared, so one slow client loses these and does not hold up the rest.
-        if not request.channel.outbox.full:
+        if request.channel.outbox.full:
+            request.runtime.tally.dropped("outgoing_notification")
+        else:
             request.channel.send(method, params)
 
     async def asked(self, method: str, params: Object) -> Object:
@@ -154,9 +156,11 @@ class Upstream(Ear):
         session = self.session
         if relays and len({relay.request.channel.session for relay in relays}) == 1:
             relays[-1].notified(method, params)
-        elif session is not None and not session.outbox.full:
+        elif session is not None:
             wanted = method != LOG or is_wanted(params, session.log_level or "debug")
-            if wanted:
+            if wanted and session.outbox.full:
+                session.runtime.tally.dropped("outgoing_notification")
+            elif wanted:
                 session.outbox.send(framing.notification(method, params))
 
     async def asked(self, method: str, params: Object) -> Object:

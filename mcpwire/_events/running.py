@@ -10,6 +10,7 @@ from mcpwire._events.exclusive import Job, Lease
 from mcpwire._events.kinds import EventKind
 from mcpwire._events.tail import Tail
 from mcpwire._runtime.runtime import Runtime
+from mcpwire._runtime.tally import Reading
 from mcpwire.errors import MCPError
 
 if TYPE_CHECKING:
@@ -27,6 +28,15 @@ class RunningEvents:
         self._redis_logs: dict[str, RedisLog] = {}
         self._tails: dict[Log, Tail] = {}
         self._sources: dict[str, asyncio.Task[None]] = {}
+        runtime.on_measure.append(self._measure)
+
+    def _measure(self, reading: Reading) -> None:
+        for tail in self._tails.copy().values():
+            subscribers = tail.subscribers.copy()
+            reading.subscribers += len(subscribers)
+            reading.subscriptions += len(subscribers)
+            for subscriber in subscribers:
+                subscriber.measure(reading)
 
     @cached_property
     def _tables(self) -> Tables:

@@ -12,6 +12,7 @@ from mcpwire._events.tail import Subscriber, Tail
 from mcpwire._protocol import events, framing
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.headers import bearer_in
+from mcpwire._runtime.tally import Reading
 from mcpwire._server.request import Request
 from mcpwire.errors import MCPError
 
@@ -57,6 +58,10 @@ class Stream(Subscriber):
 
     async def room(self) -> None:
         await self._outbox.room(self._window)
+
+    def measure(self, reading: Reading) -> None:
+        super().measure(reading)
+        reading.subscribed.add(self._outbox)
 
     def deliver(self, occurrence: Occurrence) -> None:
         self._outbox.send(b"".join((_EVENT_HEAD, occurrence.unclosed, self._event_end)))

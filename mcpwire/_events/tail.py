@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -11,12 +12,15 @@ from mcpwire._events.kinds import EventKind, Occurrence, Selection
 from mcpwire._log import logger
 from mcpwire._protocol.codes import INTERNAL_ERROR
 from mcpwire._runtime.runtime import Runtime
+from mcpwire._runtime.tally import Reading
 from mcpwire.errors import MCPError
 
 _RECENT_BYTES = 2 * 1024 * 1024
 _RETRY_SECONDS = 0.5
 # Other work gets a turn after this many deliveries.
 _BURST = 10_000
+# How often the time of an event's arrival is noted, and how many such notes are kept.
+_ARRIVAL_SECONDS, _ARRIVALS = 0.25, 4096
 
 
 class Tail:
@@ -36,6 +40,9 @@ class Tail:
         # By the cursor before each, so that one who lags a little need not read the log.
         self._recent: OrderedDict[str, Record] = OrderedDict()
         self._recent_bytes = 0
+        # When some events came, by the cursor before each. From these a subscriber knows its lag.
+        self.arrivals: OrderedDict[str, float] = OrderedDict()
+        self._arrival_due = 0.0
         self._moved = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
@@ -62,6 +69,7 @@ class Tail:
     def _restart_at(self, position: str | None) -> None:
         self.position, self._recent_bytes = position, 0
         self._recent.clear()
+        self.arrivals.clear()
 
     async def _run(self) -> None:
         failing, task = False, asyncio.current_task()
@@ -90,8 +98,12 @@ class Tail:
         if page.start != self.position:
             for subscriber in self.subscribers:
                 if subscriber.stay_or_fall_behind():
-                    subscriber.gap(subscriber.cursor, page.start)
+                    subscriber.miss(subscriber.cursor, page.start)
             self._restart_at(page.start)
+        if page.records and (now := time.monotonic()) > self._arrival_due:
+            self.arrivals[page.start], self._arrival_due = now, now + _ARRIVAL_SECONDS
+            if len(self.arrivals) > _ARRIVALS:
+                self.arrivals.popitem(last=False)
         offers = 0
         for record in page.records:
             occurrence = Occurrence(record)
@@ -143,6 +155,8 @@ class Subscriber(ABC):
         self.selection = selection
         self._cursor = cursor
         self._catching_up: asyncio.Task[None] | None = None
+        # While it catches up: when the next event that it needs began to wait.
+        self._behind_since = 0.0
         self._match_failed = False
 
     @abstractmethod
@@ -157,6 +171,15 @@ class Subscriber(ABC):
     @abstractmethod
     def gap(self, before: str, after: str) -> None:
         """Events between these cursors may have been missed."""
+
+    def miss(self, before: str, after: str) -> None:
+        self.tail.runtime.tally.dropped("event_gap")
+        self.gap(before, after)
+
+    def measure(self, reading: Reading) -> None:
+        """Safe from any thread."""
+        if self._catching_up is not None:
+            reading.waits_since(self._behind_since)
 
     def interrupted(self, error: MCPError) -> None:  # noqa: B027
         """The log cannot be read. Delivery goes on when it can."""
@@ -183,7 +206,11 @@ class Subscriber(ABC):
     def start(self) -> None:
         self.tail.add(self)
         if self._cursor != self.tail.position:
-            self._catching_up = self.tail.runtime.spawn(self._catch_up())
+            self._fall_behind()
+
+    def _fall_behind(self) -> None:
+        self._behind_since = time.monotonic()
+        self._catching_up = self.tail.runtime.spawn(self._catch_up())
 
     def stop(self) -> None:
         if self in self.tail.subscribers:
@@ -196,7 +223,7 @@ class Subscriber(ABC):
         """True if it can take what is next. If it has no room, it starts to catch up by itself."""
         if self._catching_up is None and not self.has_room():
             self._cursor = self.cursor
-            self._catching_up = self.tail.runtime.spawn(self._catch_up())
+            self._fall_behind()
         return self._catching_up is None
 
     def take(self, occurrence: Occurrence) -> None:
@@ -206,7 +233,7 @@ class Subscriber(ABC):
             if not self._match_failed:
                 logger.exception("match of %s failed; its subscriber is told a gap", self.tail.name)
             self._match_failed = True
-            self.gap(occurrence.record.previous, occurrence.record.cursor)
+            self.miss(occurrence.record.previous, occurrence.record.cursor)
         else:
             if refined is not None:
                 self.deliver(refined)
@@ -230,11 +257,12 @@ class Subscriber(ABC):
         if self not in self.tail.subscribers:
             return True
         if page.start != self._cursor:
-            self.gap(self._cursor, page.start)
+            self.miss(self._cursor, page.start)
             self._cursor = page.start
         for record in page.records:
             if self.selection.includes(occurrence := Occurrence(record)):
                 await self.room()
                 self.take(occurrence)
             self._cursor = record.cursor
+            self._behind_since = max(self._behind_since, self.tail.arrivals.get(record.cursor, 0))
         return page.more

@@ -14,6 +14,7 @@ from mcpwire._protocol import framing
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.methods import METHODS
 from mcpwire._runtime.runtime import Runtimes
+from mcpwire._runtime.stats import snapshot
 from mcpwire._server.definition import Definition, Middleware
 from mcpwire._server.dispatch import runtimes_for
 from mcpwire._server.failures import Rule
@@ -189,6 +190,10 @@ class BaseServer(Registry):
             return function
 
         return register
+
+    def stats(self) -> dict[str, Any]:
+        """This process's connections, subscribers, lag, refusals and so on, from any thread."""
+        return snapshot(*self._serving())
 
     def flush(self, timeout: float = 5) -> None:
         """Wait until Redis has every update published so far, or raise TimeoutError."""

@@ -57,9 +57,17 @@ def schema_changed(name: str, feature: str) -> MCPError:
     return MCPError(UNSUPPORTED, f"The {feature} of {name} has changed", data)
 
 
+class Exhausted(MCPError):
+    """The extension's refusal at a limit. Its data does not name the setting."""
+
+    setting: str
+
+
 def exhausted(what: str, setting: str, most: int) -> MCPError:
     message = f"Too many {what} (the limit {setting} is {most})"
-    return MCPError(RESOURCE_EXHAUSTED, message, {"limit": what, "max": most})
+    error = Exhausted(RESOURCE_EXHAUSTED, message, {"limit": what, "max": most})
+    error.setting = setting
+    return error
 
 
 def key_of(secret: object) -> bytes:

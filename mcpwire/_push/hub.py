@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable, Iterable
 
-from mcpwire._protocol.topics import LIST_TOPICS
+from mcpwire._protocol.topics import LIST_TOPICS, is_uri
 from mcpwire._push.watchers import Watchers
 from mcpwire._session.outbox import Feed
 
@@ -76,10 +76,21 @@ class Hub:
             for feed in self._feeds.get(topic, ()):
                 feed.mark(topic)
 
-    def broadcast(self, data: bytes) -> None:
-        """Queue a message for every session that has room for it."""
+    def broadcast(self, data: bytes) -> int:
+        """Queue a message for every session that has room for it. Returns how many had none."""
         # Every initialized session follows every list.
         feeds: Iterable[Feed] = self._feeds.get(LIST_TOPICS["tools"], ())
+        missed = 0
         for feed in feeds:
-            if feed.subscription is None and not feed.outbox.full:
+            if feed.subscription is not None:
+                continue
+            if feed.outbox.full:
+                missed += 1
+            else:
                 feed.outbox.send(data)
+        return missed
+
+    def census(self) -> tuple[set[Feed], int]:
+        """Who follows a resource, and how many they follow in all. Safe from any thread."""
+        groups = [feeds for topic, feeds in self._feeds.copy().items() if is_uri(topic)]
+        return set[Feed]().union(*groups), sum(map(len, groups))

@@ -16,7 +16,8 @@ from mcpwire._protocol.codes import unavailable
 from mcpwire._protocol.framing import Object
 from mcpwire._push.hub import Hub
 from mcpwire._push.watchers import Watcher, Watchers
-from mcpwire._runtime.tally import Tally
+from mcpwire._runtime.tally import Reading, Tally
+from mcpwire._session.outbox import Pumps
 from mcpwire._session.peer import Call, unwinding
 from mcpwire._session.settings import Settings
 from mcpwire.errors import MCPError
@@ -67,6 +68,10 @@ class Runtime:
         self.on_stop: list[Callable[[], None]] = []
         # Each ends work that belongs to no session, within the seconds that it is given.
         self.on_drain: list[Callable[[float], Awaitable[None]]] = []
+        # Each adds an extension's numbers. It may be called from any thread.
+        self.on_measure: list[Callable[[Reading], None]] = []
+        self.tally = tally = runtimes.tally
+        self.pumps = Pumps(on_stall=lambda: tally.dropped("stalled_reader"))
         # Held only for one client's sake, as on stdio, so it may end at any moment.
         self.brief = False
         self.hub = Hub(self.loop, Watchers(runtimes.find_watcher, self.spawn))
@@ -133,7 +138,7 @@ class Runtime:
         self.bus = bus = RedisBus(database, self.spawn)
         self.session_store = RedisSessions(database, bus.node, self.limits.session_idle_timeout)
         bus.listeners[Op.UPDATED] = updated
-        bus.listeners[Op.NOTIFY] = lambda message: hub.broadcast(message["data"].encode())
+        bus.listeners[Op.NOTIFY] = lambda message: self._broadcast_here(message["data"].encode())
         bus.on_resync.append(hub.publish_all)
         await bus.start()
 
@@ -158,13 +163,18 @@ class Runtime:
 
     def broadcast(self, data: bytes) -> None:
         async def share() -> None:
-            # The bus has logged that Redis is down.
-            with contextlib.suppress(MCPError):
+            try:
                 await self.bus.broadcast(Op.NOTIFY, {"data": data.decode()})
+            except MCPError:
+                # The bus has logged that Redis is down.
+                self.tally.dropped("unshared_broadcast")
 
-        self.hub.broadcast(data)
+        self._broadcast_here(data)
         if self.bus.shared:
             self.spawn(share())
+
+    def _broadcast_here(self, data: bytes) -> None:
+        self.tally.dropped("outgoing_notification", self.hub.broadcast(data))
 
     def end_listens(self, session: _Session | None = None) -> None:
         """Give the listen requests of one session, or of all, their closing result."""

@@ -48,6 +48,9 @@ class Session(Peer):
     expired = False
     # Whether it was closed under a running call, which then got no reply.
     cut_short = False
+    # Its transport's name, if it is one of the four, and how many connections it has open there.
+    transport = ""
+    connections = 1
 
     def __init__(self, runtime: Runtime, outbox: Outbox | None = None) -> None:
         """`outbox` takes what belongs to no request."""
@@ -86,6 +89,12 @@ class Session(Peer):
         if call.outbox.size > limits.max_queued_bytes:
             what = "Too many unread replies"
             raise not_run(over_limit(what, "max_queued_bytes", limits.max_queued_bytes))
+
+    def answered_with(self, error: MCPError) -> None:
+        self.runtime.tally.answered_with(error)
+
+    def dropped_notification(self) -> None:
+        self.runtime.tally.dropped("incoming_notification")
 
     def _extra_room(self, method: str) -> int:
         if method in self.runtime.stream_methods:
@@ -164,7 +173,9 @@ class Connection:
     def __init__(self, runtime: Runtime, source: Source, *, patient: bool = False) -> None:
         """A `patient` connection is never dropped for reading slowly."""
         self.session = Session(runtime)
-        self.pump = Pump(self.session.outbox, None if patient else runtime.limits)
+        if source.scope is not None and source.scope["type"] == "websocket":
+            self.session.transport = "websocket"
+        self.pump = Pump(self.session.outbox, None if patient else runtime.limits, runtime.pumps)
         self._source = source
 
     async def run(

@@ -1,6 +1,7 @@
 """What waits to be written to one peer, and the loop that writes it."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
@@ -25,6 +26,8 @@ class Outbox:
     streams = True
     # True where it carries only a stream whose own heartbeats stand in for keep-alives.
     has_heartbeats = False
+    # Since when it has held more than one write takes, which keeps notices waiting. Else 0.
+    backlog_since = 0.0
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -94,6 +97,7 @@ class Outbox:
             batch.append(queue.popleft())
             self.size -= len(batch[-1])
         self.messages = queue or []
+        self.backlog_since = (self.backlog_since or time.monotonic()) if queue else 0
         return batch
 
     def close(self) -> None:
@@ -130,35 +134,52 @@ class Feed:
         return notices
 
 
+class Pumps:
+    """Those that run for one server on one event loop."""
+
+    def __init__(self, on_stall: Callable[[], None]) -> None:
+        self.running: set[Pump] = set()
+        self.on_stall = on_stall
+
+
 class Pump:
     """Writes an outbox to one connection, with keep-alives, and gives up on a stalled reader."""
 
-    def __init__(self, outbox: Outbox, limits: Limits | None) -> None:
+    def __init__(self, outbox: Outbox, limits: Limits | None, among: Pumps | None = None) -> None:
         """Without `limits`, it sends no keep-alives and waits for ever."""
         self.stopped = False
         # Whether a write was cut short, so that nothing more may follow it.
         self.broken = False
-        self._outbox = outbox
+        self.outbox = outbox
+        # The batch that the peer has yet to take.
+        self.writing: list[bytes] | None = None
         self._limits = limits
+        self._among = among or Pumps(lambda: None)
         self._loop = asyncio.get_running_loop()
         self._deadline = asyncio.timeout(None)
         self._timer: asyncio.TimerHandle | None = None
-        self._writing = False
         self._keepalive_due = False
-        self._active_at = self._loop.time()
+        # Not the loop's time, which under uvloop stands still for another thread that reads it.
+        self._active_at = time.monotonic()
+
+    @property
+    def waiting_since(self) -> float:
+        """While it writes: when the oldest message or notice began to wait."""
+        return (self.outbox.feeds and self.outbox.backlog_since) or self._active_at
 
     async def run(self, write: Write) -> None:
         """Returns when the outbox is closed and empty, the peer is gone, or after `stop()`."""
-        outbox, loop = self._outbox, self._loop
+        outbox, loop = self.outbox, self._loop
+        self._among.running.add(self)
         self._check()
         try:
             async with self._deadline:
                 while not self.stopped:
                     batch = outbox.take()
                     if batch or self._keepalive_due:
-                        self._writing, self._active_at = True, loop.time()
+                        self.writing, self._active_at = batch, time.monotonic()
                         await write(batch)
-                        self._writing = self._keepalive_due = False
+                        self.writing, self._keepalive_due = None, False
                     elif outbox.closed:
                         break
                     else:
@@ -168,29 +189,31 @@ class Pump:
             # The deadline passed, or the peer is gone.
             self.broken = True
         finally:
-            self.stopped, self._writing = True, False
+            self.stopped, self.writing = True, None
+            self._among.running.discard(self)
             if self._timer is not None:
                 self._timer.cancel()
 
     def stop(self) -> None:
         if not self.stopped:
             self.stopped = True
-            self._outbox.wake()
-            if self._writing:
+            self.outbox.wake()
+            if self.writing is not None:
                 self._deadline.reschedule(0)
 
     def _check(self) -> None:
         # One timer for the connection's life costs less than one for each write.
         if (limits := self._limits) is None:
             return
-        quiet = self._loop.time() - self._active_at
-        if self._writing and quiet >= limits.send_timeout:
+        quiet, writing = time.monotonic() - self._active_at, self.writing is not None
+        if writing and quiet >= limits.send_timeout:
             logger.warning("Dropped a peer that read nothing for send_timeout (%.0f s)", quiet)
+            self._among.on_stall()
             self.stop()
             return
-        idle = not self._writing and quiet >= limits.keepalive_interval * 0.6
-        if idle and not self._outbox.has_heartbeats:
+        idle = not writing and quiet >= limits.keepalive_interval * 0.6
+        if idle and not self.outbox.has_heartbeats:
             self._keepalive_due = True
-            self._outbox.wake()
+            self.outbox.wake()
         delay = min(limits.keepalive_interval, limits.send_timeout) / 3
         self._timer = self._loop.call_later(delay, self._check)

@@ -56,6 +56,12 @@ class Peer:
         if len(self.in_flight) >= self.limits.max_in_flight:
             raise over_limit("Too many requests", "max_in_flight", self.limits.max_in_flight)
 
+    def answered_with(self, error: MCPError) -> None:
+        """Called once for each error that the other end is sent."""
+
+    def dropped_notification(self) -> None:
+        """Called for each one from the other end that `admit` refused."""
+
     def allows_batch(self, batch: list[Any]) -> bool:
         return self.takes_batches
 
@@ -68,6 +74,7 @@ class Peer:
             self.accept(message, outbox, source)
 
     def unreadable(self, error: MCPError, outbox: Outbox, data: bytes = b"") -> None:
+        self.answered_with(error)
         outbox.reply(framing.error(framing.refused_id(data, error), error), error)
 
     def accept(self, message: Any, outbox: Outbox, source: Any = None) -> bool:
@@ -122,6 +129,7 @@ class Peer:
                 raise bad_request(f"The id {quoted(request_id)} is already in flight")
             self.start(Call(request_id, method, params, outbox, reply, source))
         except MCPError as error:
+            self.answered_with(error)
             reply(framing.error(request_id, error), error)
         return True
 
@@ -133,6 +141,7 @@ class Peer:
             self.start(call)
         except MCPError as error:
             logger.warning("Dropped the notification %s: %s", quoted(call.method), error)
+            self.dropped_notification()
             call.outbox.decline(error)
 
     def start(self, call: Call) -> None:
@@ -161,7 +170,10 @@ class Peer:
                 self._fail(call, MCPError(INTERNAL_ERROR, "Internal error"))
 
     def _fail(self, call: Call, error: MCPError) -> None:
-        self._finish(call, framing.error(call.id, error), error)
+        data = framing.error(call.id, error)
+        if call.id is not None and not call.done:
+            self.answered_with(error)
+        self._finish(call, data, error)
 
     def _finish(self, call: Call, data: bytes | None, error: MCPError | None = None) -> None:
         if call.done:
@@ -182,7 +194,10 @@ class Peer:
         """Stop a call, if it still runs. It is answered with `error`, or else not at all."""
         if key is None or (call := self.in_flight.get(key)) is None:
             return
-        self._finish(call, None if error is None else framing.error(call.id, error), error)
+        if error is None:
+            self._finish(call, None)
+        else:
+            self._fail(call, error)
         call.task.cancel()
         # The loop holds tasks weakly, and the handler may still have cleaning up to do.
         unwinding.add(call.task)

@@ -95,6 +95,7 @@ class Run(Session):
             what = f"The task ran, but its result of {len(response)} bytes is too large to keep"
             error = over_limit(what, "max_task_result_bytes", most)
             logger.error("%s: %s", self.task.tool, error)
+            self.answered_with(error)
         if error is not None:
             return partial(states.failed, error)
         return partial(states.completed, response, self._progress)

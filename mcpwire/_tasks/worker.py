@@ -13,7 +13,9 @@ import anyio
 
 from mcpwire._backends.tasks import Task
 from mcpwire._log import logger
+from mcpwire._protocol import framing
 from mcpwire._protocol.codes import LIMIT_EXCEEDED, Refusal, not_run
+from mcpwire._runtime.tally import Reading
 from mcpwire._server.threads import THREADS, OwnThreads
 from mcpwire._tasks import states
 from mcpwire._tasks.board import Board
@@ -47,7 +49,13 @@ class Worker:
         self._threads = anyio.CapacityLimiter(self._limits.max_running_tasks)
         board.on_queued = self.wake
         runtime.on_drain.append(self._wind_down)
+        runtime.on_measure.append(self._measure)
         runtime.spawn(self._patrol())
+
+    def _measure(self, reading: Reading) -> None:
+        # A server's event loops share one queue, so theirs do not add up.
+        reading.queued_tasks = self.board.store.queued
+        reading.running_tasks += len(self._runs)
 
     @property
     def _is_guest(self) -> bool:
@@ -191,7 +199,7 @@ class Worker:
         lease, heard_at, judge_from = self._limits.task_lease, -math.inf, 0.0
         while not self._runtime.closing:
             try:
-                await self.board.store.load("")
+                await self.board.store.count_queued()
                 # After an outage, live workers need time to renew before they are taken for dead.
                 if (now := time.monotonic()) - heard_at > 0.4 * lease:
                     judge_from = now + 0.3 * lease
@@ -211,7 +219,11 @@ class Worker:
             await asyncio.gather(*map(self._swap, changes))
 
     async def _swap(self, task: Task) -> None:
-        if await self.board.swap(task) and task.runs:
+        if not await self.board.swap(task):
+            return
+        if task.response and framing.decode(task.response)["error"]["code"] == LIMIT_EXCEEDED:
+            self._runtime.tally.refused("task_ttl")
+        if task.runs:
             logger.warning("The task %s of %s: %s", task.id[:8], task.tool, task.message)
 
     async def _wind_down(self, grace: float) -> None:

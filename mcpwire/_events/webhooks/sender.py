@@ -15,6 +15,7 @@ from mcpwire._events.webhooks.posting import Failure, Poster
 from mcpwire._events.webhooks.records import Progress, Webhook
 from mcpwire._log import logger
 from mcpwire._protocol import framing
+from mcpwire._runtime.tally import Reading
 from mcpwire._session.settings import Limits
 
 # Events that may be unsettled at once. Later ones wait in the log.
@@ -45,6 +46,7 @@ class Sender(Subscriber):
         self._poster = poster
         # In the log's order: each unsettled message's task, and the cursor before it.
         self._unsettled: dict[asyncio.Task[Any], str] = {}
+        self._begun_at: dict[asyncio.Task[Any], float] = {}
         self._settled = asyncio.Event()
         self._unsettled_bytes = 0
         self._successes = self._suspended = 0
@@ -92,6 +94,11 @@ class Sender(Subscriber):
             self._settled.clear()
             await self._settled.wait()
 
+    def measure(self, reading: Reading) -> None:
+        super().measure(reading)
+        if begun_at := self._begun_at.copy():
+            reading.waits_since(min(begun_at.values()))
+
     def deliver(self, occurrence: Occurrence) -> None:
         record = occurrence.record
         self._begin(record.previous, self._send_event(occurrence), len(record.body))
@@ -101,14 +108,14 @@ class Sender(Subscriber):
 
     def _begin(self, before: str, sending: Coroutine[Any, Any, None], size: int = 0) -> None:
         task = self.tail.runtime.spawn(sending)
-        self._unsettled[task] = before
+        self._unsettled[task], self._begun_at[task] = before, time.monotonic()
         self._unsettled_bytes += size
         task.add_done_callback(partial(self._settle, size))
 
     def _settle(self, size: int, task: "asyncio.Task[None]") -> None:
         # One that was cut short holds the watermark, so that the next process sends it.
         if not task.cancelled() and task.exception() is None:
-            del self._unsettled[task]
+            del self._unsettled[task], self._begun_at[task]
             self._unsettled_bytes -= size
             self._settled.set()
             self.changed = True
@@ -129,6 +136,7 @@ class Sender(Subscriber):
         digest = hmac.digest(self.webhook.generation.encode(), own.encode(), "sha256")
         message_id = f"msg_{digest[:16].hex()}"
         if not await self._send(message_id, lambda: occurrence.with_cursor(self._cursor_with(own))):
+            self.tail.runtime.tally.dropped("webhook_message")
             await self._send_gap(own)
 
     async def _send_gap(self, after: str) -> None:
@@ -175,6 +183,7 @@ class Sender(Subscriber):
                 await endpoint.post(self.webhook.id, message_id, body(), keys)
         except Failure as failure:
             if not failure.is_unwanted:
+                self.tail.runtime.tally.webhook_failed()
                 progress.error = failure.category
                 progress.failed_since = progress.failed_since or time.time()
                 self.changed = True

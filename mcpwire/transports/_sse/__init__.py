@@ -35,8 +35,8 @@ class Sse:
         _http.require_events(request)
         runtime = self._runtime
         session = Session(runtime)
-        session.revision = FIRST
-        pump = Pump(session.outbox, runtime.limits)
+        session.revision, session.transport = FIRST, "sse"
+        pump = Pump(session.outbox, runtime.limits, runtime.pumps)
         # The prefix tells any process where a POST belongs.
         session_id = f"{runtime.bus.node}.{secrets.token_urlsafe(24)}"
         endpoint = f"{quote(request.mount_point())}/messages?session_id={session_id}"
@@ -81,6 +81,7 @@ class Sse:
                 raise _unknown_session() from None
             except MCPError as error:
                 # It may have reached the other process, so it is no refusal at the door.
+                runtime.tally.answered_with(error)
                 return _http.refusal(error, request.message)
         return _ACCEPTED
 

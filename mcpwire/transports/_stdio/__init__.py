@@ -30,6 +30,7 @@ async def serve(runtimes: Runtimes, wire: Wire) -> None:
     host_gone = exit_with_host(wire)
     async with runtimes.running(brief=True) as runtime:
         connection = Connection(runtime, Trusted(), patient=True)
+        connection.session.transport = "stdio"
         host_gone.add_done_callback(lambda _: connection.abandon())
         write = writer(wire)
 

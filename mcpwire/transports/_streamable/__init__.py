@@ -142,7 +142,7 @@ class Exchange(Outbox):
         await self.waiter
 
     def _stream(self, replay: Replay | None, name: str) -> Stream:
-        self._pump = pump = Pump(self, self.session.limits)
+        self._pump = pump = Pump(self, self.session.limits, self.session.runtime.pumps)
         log = None if replay is None or (self.closed and not self.messages) else replay.open(name)
 
         async def produce(write: _http.WriteEvents) -> bool:
@@ -181,6 +181,7 @@ class _OneRequest(Session):
     """Stands for a stateless client during one POST."""
 
     revision = revisions.LATEST
+    transport = "streamable_http"
 
     def leave(self) -> None:
         # With no session to come back to, a disconnect is a cancellation.

@@ -30,6 +30,7 @@ def unknown_session() -> Refusal:
 
 
 class HttpSession(Session):
+    transport = "streamable_http"
     # The GET stream's.
     pump: Pump | None = None
     streamed = False
@@ -43,7 +44,7 @@ class HttpSession(Session):
         # Whether this copy has seen every change since the session began.
         self.saw_everything = False
         self.stored = False
-        self.streams = 0
+        self.connections = 0
         self.used_at = time.monotonic()
         self._client_field = ""
 
@@ -53,7 +54,7 @@ class HttpSession(Session):
 
     @property
     def busy(self) -> bool:
-        return bool(self.streams or self.in_flight)
+        return bool(self.connections or self.in_flight)
 
     @property
     def record(self) -> Record:
@@ -119,6 +120,9 @@ class Directory:
         for _ in range(len(self.live) if len(self.live) >= limit else 0):
             oldest = next(iter(self.live.values()))
             if not oldest.busy:
+                # With Redis only this copy goes, and the session lives on.
+                if not self._runtime.bus.shared:
+                    self._runtime.tally.dropped("idle_session")
                 self.release(oldest)
                 break
             self.live.move_to_end(oldest.id)
@@ -164,10 +168,10 @@ class Directory:
         """The session is not idle for as long as this request lasts."""
 
         def done() -> None:
-            session.streams -= 1
+            session.connections -= 1
             self._used(session)
 
-        session.streams += 1
+        session.connections += 1
         request.cleanups.append(done)
 
     async def delete(self, session: HttpSession) -> None:

@@ -57,7 +57,7 @@ class Streams:
         # A client that comes back may leave a connection that only looks alive.
         if session.pump is not None:
             session.pump.stop()
-        session.pump = pump = Pump(outbox, runtime.limits)
+        session.pump = pump = Pump(outbox, runtime.limits, runtime.pumps)
         session.follow(wanted=True)
         # Notices merge, so in place of a log, whatever may have gone unheard is announced again.
         for topic, batch in feed.topics.items():
@@ -67,8 +67,8 @@ class Streams:
 
         def with_id(batch: list[bytes]) -> bytes:
             # Only a batch's last event has an id, so an id shows that all of it arrived.
-            last = event(f"{name}.{outbox.batches}", batch.pop()) if batch else b""
-            return _http.events(batch) + last
+            last = event(f"{name}.{outbox.batches}", batch[-1]) if batch else b""
+            return _http.events(batch[:-1]) + last
 
         async def produce(write: WriteEvents) -> bool:
             await write(priming_event(f"{name}.{seen}") if session.revision.primed_streams else b"")

@@ -1,0 +1,77 @@
+"""A server's numbers in this process, worked out when they are asked for.
+
+Any thread may ask while the event loops go on. So nothing here loops over a collection that a loop
+can change, only over a copy that was made in one step.
+"""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, cast
+
+from mcpwire._protocol.methods import is_long_lived
+from mcpwire._runtime.runtime import Runtime, Runtimes
+from mcpwire._runtime.session import Session
+from mcpwire._runtime.tally import Reading
+
+TRANSPORTS = ("stdio", "streamable_http", "sse", "websocket")
+
+
+def snapshot(*servers: Runtimes) -> dict[str, Any]:
+    """The numbers of one server, or of several together. docs/monitoring.md defines each."""
+    reading, now = Reading(), time.monotonic()
+    drops, refusals, webhook_failures, queued_tasks = Counter[str](), Counter[str](), 0, 0
+    links: list[bool] = []
+    for runtimes in servers:
+        with (tally := runtimes.tally).lock:
+            drops += tally.drops
+            refusals += tally.refusals
+            webhook_failures += tally.webhook_failures
+        reading.queued_tasks = 0
+        for runtime in runtimes.all:
+            if runtime.ready and not runtime.loop.is_closed():
+                _measure(runtime, reading)
+                links += [runtime.bus.is_up] if runtime.bus.shared else []
+        queued_tasks += reading.queued_tasks
+    return {
+        "process": os.getpid(),
+        "connections": {name: reading.connections[name] for name in TRANSPORTS},
+        "sessions": reading.sessions,
+        "subscribers": reading.subscribers,
+        "subscriptions": reading.subscriptions,
+        "calls_in_flight": reading.calls,
+        "queued_bytes": reading.queued_bytes,
+        "lag_seconds": round(max(0.0, now - reading.oldest_wait), 3),
+        "drops": dict(drops),
+        "refusals": dict(refusals),
+        "webhook_failures": webhook_failures,
+        "tasks": {"queued": queued_tasks, "running": reading.running_tasks},
+        "redis": ("up" if all(links) else "down") if links else None,
+    }
+
+
+def _measure(runtime: Runtime, reading: Reading) -> None:
+    pumps = runtime.pumps.running.copy()
+    outboxes = {pump.outbox for pump in pumps}
+    for session in cast("Iterable[Session]", runtime.sessions.copy()):
+        reading.connections[session.transport] += session.connections
+        reading.sessions += bool(session.client)
+        outboxes.add(session.outbox)
+        for call in session.in_flight.copy().values():
+            outboxes.add(call.outbox)
+            reading.calls += call.id is not None and not is_long_lived(call.method)
+    reading.queued_bytes += sum(outbox.size for outbox in outboxes)
+
+    feeds, subscriptions = runtime.hub.census()
+    reading.subscribers += len(feeds)
+    reading.subscriptions += subscriptions
+    reading.subscribed = {feed.outbox for feed in feeds}
+    for measure in runtime.on_measure.copy():
+        measure(reading)
+
+    for pump in pumps:
+        if (batch := pump.writing) is not None:
+            reading.queued_bytes += sum(map(len, batch))
+            if pump.outbox in reading.subscribed:
+                reading.waits_since(pump.waiting_since)
