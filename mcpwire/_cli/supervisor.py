@@ -2,6 +2,7 @@
 
 The parent never imports the user's code. A worker loads it and sends its limits, is given the
 listening socket, and says when it has started. One is then asked to print the URLs.
+At SIGHUP, each worker is replaced by one that has started first.
 """
 
 import contextlib
@@ -25,6 +26,7 @@ from mcpwire._runtime.process import exit_after
 from mcpwire._session.settings import Limits
 from mcpwire.transports._asgi import serve
 
+_SPAWN = multiprocessing.get_context("spawn")
 _TICK_MS = 50
 # Seconds past a worker's own grace period, for its lifespan to end, before it is killed.
 _EXIT_SECONDS = 5
@@ -39,11 +41,14 @@ _ORPHAN_SECONDS = 2
 
 
 class Worker:
-    def __init__(self, source: Source, hosting: Hosting, reload: bool) -> None:
-        context = multiprocessing.get_context("spawn")
-        self.channel, theirs = context.Pipe()
-        self.process = context.Process(target=_main, args=(source, hosting, reload, theirs))
+    def __init__(
+        self, source: Source, hosting: Hosting, reload: bool, leavers: "serve.Leavers"
+    ) -> None:
+        self.channel, theirs = _SPAWN.Pipe()
+        self.process = _SPAWN.Process(target=_main, args=(source, hosting, reload, theirs, leavers))
         self.started = False
+        # Whether it runs the code from before a SIGHUP.
+        self.outdated = False
         self.process.start()
         theirs.close()
 
@@ -74,10 +79,12 @@ class Worker:
         self.channel.close()
 
 
-def _main(source: Source, hosting: Hosting, reload: bool, channel: Connection) -> None:
+def _main(
+    source: Source, hosting: Hosting, reload: bool, channel: Connection, leavers: "serve.Leavers"
+) -> None:
     exit_after(_wait_for_parent, _ORPHAN_SECONDS)
     try:
-        _work(source, hosting, reload, channel)
+        _work(source, hosting, reload, channel, leavers)
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)
@@ -85,7 +92,9 @@ def _main(source: Source, hosting: Hosting, reload: bool, channel: Connection) -
         pass
 
 
-def _work(source: Source, hosting: Hosting, reload: bool, channel: Connection) -> None:
+def _work(
+    source: Source, hosting: Hosting, reload: bool, channel: Connection, leavers: "serve.Leavers"
+) -> None:
     # Cached bytecode would hide an edit of the same length within the same second.
     sys.dont_write_bytecode |= reload
     runtimes = source.load()
@@ -96,7 +105,9 @@ def _work(source: Source, hosting: Hosting, reload: bool, channel: Connection) -
         error.show()
         sys.exit(BAD_FLAGS)
     if reload:
-        settings.limits = dataclasses.replace(settings.limits, shutdown_grace=_RELOAD_GRACE)
+        settings.limits = dataclasses.replace(
+            settings.limits, shutdown_grace=_RELOAD_GRACE, shutdown_delay=None
+        )
     channel.send(settings.limits)
     listener: socket.socket = channel.recv()
 
@@ -108,9 +119,8 @@ def _work(source: Source, hosting: Hosting, reload: bool, channel: Connection) -
         signal.raise_signal(signal.SIGTERM)
 
     with listener:
-        serve.run(
-            runtimes, listener, hosting.path, threading.Thread(target=obey, daemon=True).start
-        )
+        started = threading.Thread(target=obey, daemon=True).start
+        serve.run(runtimes, listener, hosting.path, started, leavers)
 
 
 def _wait_for_parent() -> int | None:
@@ -127,7 +137,10 @@ class Supervisor:
         self._reload = reload
         self._workers: list[Worker] = []
         self._listener: socket.socket | None = None
-        self._grace = 0.0
+        # Those that were replaced and still finish their calls, and when each is to be killed.
+        self._replaced: dict[Worker, float] = {}
+        self._leavers: serve.Leavers = _SPAWN.Value("i", 0)
+        self._stop_seconds = 0.0
         self._announced = False
         self._stopping = False
         # No worker is launched before this time.
@@ -137,6 +150,8 @@ class Supervisor:
     def run(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
+        if not self._reload and sys.platform != "win32":
+            signal.signal(signal.SIGHUP, self._on_hangup)
         try:
             for changed in self._watch() if self._reload else _ticks():
                 if self._stopping:
@@ -147,12 +162,17 @@ class Supervisor:
                     self._resume_at = 0
                 self._tend()
         finally:
+            self._leavers.value = sum(worker.started for worker in self._workers)
             if self._listener is not None:
                 self._listener.close()
             self._stop_workers()
 
     def _on_signal(self, *_: object) -> None:
         self._stopping = True
+
+    def _on_hangup(self, *_: object) -> None:
+        for worker in self._workers:
+            worker.outdated = True
 
     def _watch(self) -> Iterator[set[str]]:
         import watchfiles
@@ -175,6 +195,7 @@ class Supervisor:
                 self._workers.remove(worker)
                 worker.reap(0)
                 self._ended(worker)
+        self._retire_outdated()
         started = sum(worker.started for worker in self._workers)
         if started == self._hosting.workers:
             self._pause = 0
@@ -182,9 +203,27 @@ class Supervisor:
                 self._announced = True
                 self._workers[0].announce()
         # One goes first, so that code which cannot start says so once.
-        wanted = self._hosting.workers if started else 1
+        wanted = self._hosting.workers + bool(self._outdated) if started else 1
         while len(self._workers) < wanted and time.monotonic() >= self._resume_at:
-            self._workers.append(Worker(self._source, self._hosting, self._reload))
+            self._workers.append(Worker(self._source, self._hosting, self._reload, self._leavers))
+
+    @property
+    def _outdated(self) -> list[Worker]:
+        return [worker for worker in self._workers if worker.outdated]
+
+    def _retire_outdated(self) -> None:
+        has_spare = sum(worker.started for worker in self._workers) > self._hosting.workers
+        if has_spare:
+            worker = (self._outdated or self._workers)[0]
+            self._workers.remove(worker)
+            self._replaced[worker] = time.monotonic() + self._stop_seconds
+            worker.ask_to_stop()
+            if not self._outdated:
+                _say("Every worker has been replaced")
+        for worker, deadline in list(self._replaced.items()):
+            if worker.process.exitcode is not None or time.monotonic() > deadline:
+                del self._replaced[worker]
+                worker.reap(0)
 
     def _ended(self, worker: Worker) -> None:
         status = worker.process.exitcode
@@ -192,6 +231,10 @@ class Supervisor:
             _say(f"Worker {worker.process.pid} ended with status {status}; starting another")
         elif not self._announced and (status == BAD_FLAGS or not self._reload):
             raise SystemExit(1)
+        elif self._outdated:
+            _say("A new worker did not start; the old ones go on")
+            for each in self._workers:
+                each.outdated = False
         elif self._reload:
             _say("The server did not start; waiting for a change")
             self._resume_at = float("inf")
@@ -201,16 +244,19 @@ class Supervisor:
             _say(f"A worker did not start; trying again in {self._pause:g} s")
 
     def _listener_for(self, limits: Limits) -> socket.socket:
-        self._grace = limits.shutdown_grace
+        # One grace period for the calls that run at the signal, and one for those that follow.
+        seconds = (limits.shutdown_delay or 0) + 2 * limits.shutdown_grace + _EXIT_SECONDS
+        self._stop_seconds = max(self._stop_seconds, seconds)
         if self._listener is None:
             self._listener = self._hosting.listen(limits)
         return self._listener
 
     def _stop_workers(self) -> None:
-        seconds = _RELOAD_EXIT_SECONDS if self._reload else self._grace + _EXIT_SECONDS
+        seconds = _RELOAD_EXIT_SECONDS if self._reload else self._stop_seconds
         deadline = time.monotonic() + seconds
         for worker in self._workers:
             worker.ask_to_stop()
+        self._workers += self._replaced
         while self._workers:
             self._workers.pop().reap(deadline)
 

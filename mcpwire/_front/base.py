@@ -191,6 +191,12 @@ class BaseServer(Registry):
 
         return register
 
+    @property
+    def draining(self) -> bool:
+        """Whether it has been told to stop, so that a health check should now fail."""
+        runtimes = [each for runtimes in self._serving() for each in runtimes.all]
+        return bool(runtimes) and all(each.draining for each in runtimes)
+
     def stats(self) -> dict[str, Any]:
         """This process's connections, subscribers, lag, refusals and so on, from any thread."""
         return snapshot(*self._serving())

@@ -88,6 +88,10 @@ def shutting_down() -> Refusal:
     return Refusal(503, UNAVAILABLE, "The server is shutting down", headers=headers)
 
 
+def cut_short() -> Refusal:
+    return unavailable("The server is shutting down, and cut the call short")
+
+
 def token_expired() -> Refusal:
     return not_run(Refusal(401, FORBIDDEN, "The token has expired", EXPIRED))
 

@@ -15,10 +15,10 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+from mcpwire._runtime.handover import leave
+from mcpwire._runtime.port import MARK, Port
 from mcpwire._runtime.runtime import Runtime
 
-# Set in the scope of each request that is mcpwire's, to tell its connections from the app's.
-MARK = "mcpwire"
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 # At the end, neither a thread nor a client that makes no progress for this long is waited for.
 _STUCK_SECONDS = 1
@@ -146,6 +146,7 @@ class _Handler:
         self._previous: dict[int, Any] = {}
         self._signalled = False
         self._held: list[int] = []
+        self._leaving: asyncio.Task[None] | None = None
         for number in _SIGNALS:
             previous = signal.getsignal(number)
             # With no handler of the server's there is no orderly shutdown to take part in.
@@ -184,18 +185,20 @@ class _Handler:
             self._release()
 
     def _drain(self) -> None:
-        loop = asyncio.get_running_loop()
+        self._leaving = asyncio.create_task(self._leave())
+
+    async def _leave(self) -> None:
+        loop, server = asyncio.get_running_loop(), self.__self__
         runtimes = [runtime for runtime in self._runtimes if runtime.loop is loop]
-        deadline = loop.time() + max((each.limits.shutdown_grace for each in runtimes), default=0)
-
-        def drained(_: object) -> None:
+        # Other ASGI servers have stopped listening already.
+        port = getattr(server, "own_port", Port(server)) if self._under_uvicorn else None
+        try:
+            deadline = await leave(runtimes, port)
+        finally:
             self._release()
-            # Another ASGI server, or a uvicorn that has changed, waits out its own timeout.
-            with contextlib.suppress(AttributeError):
-                _abort_stalled(self.__self__.server_state.connections, deadline)
-
-        drains = asyncio.gather(*(each.drain() for each in runtimes), return_exceptions=True)
-        drains.add_done_callback(drained)
+        # Another ASGI server, or a uvicorn that has changed, waits out its own timeout.
+        with contextlib.suppress(AttributeError):
+            _abort_stalled(server.server_state.connections, deadline)
 
     def _release(self) -> None:
         held, self._held = self._held, []

@@ -36,6 +36,9 @@ _UNWIND_SECONDS = 1
 
 
 class _Session(Protocol):
+    in_flight: dict[Any, Call]
+
+    def hand_over(self) -> None: ...
     async def wind_down(self, grace: float) -> None: ...
     def close(self, reason: str) -> None: ...
 
@@ -56,7 +59,8 @@ class Runtime:
         self.failure: Exception | None = None
         # What the lifespan of each included server yielded.
         self.included_states: dict[Hashable, Any] = {}
-        self.ready = self.closing = False
+        # It is `draining` once it is told to stop, and `closing` once it takes no new request.
+        self.ready = self.draining = self.closing = False
         self.holders = 0
         # Started by a request, with no lifespan of the app to end it.
         self.unheld = False
@@ -81,6 +85,7 @@ class Runtime:
         self._runtimes = runtimes
         self._tasks: set[asyncio.Task[Any]] = set()
         self._drain: asyncio.Task[None] | None = None
+        self._background: asyncio.Future[Any] | None = None
         self._settled = asyncio.Event()
         self._stopping = asyncio.Event()
         # A task of its own lets the lifespan begin and end in one task, whoever starts it.
@@ -113,7 +118,7 @@ class Runtime:
                 if self.ready:
                     logger.exception("The lifespan of %s failed", self.name)
             finally:
-                self.closing = True
+                self.draining = self.closing = True
                 self._settled.set()
                 # After a shutdown signal, a late request must be refused, not start it anew.
                 if not (self.unheld and self._stopping.is_set()):
@@ -182,17 +187,24 @@ class Runtime:
             if session in (None, owner) and not ending.done():
                 ending.set_result(None)
 
-    def drain(self) -> "asyncio.Task[None]":
+    def end_background(self) -> "asyncio.Future[Any]":
+        """Gives the work that belongs to no session its grace period, once."""
+        if self._background is None:
+            grace = self.limits.shutdown_grace
+            self._background = asyncio.gather(*(drain(grace) for drain in self.on_drain))
+        return self._background
+
+    def drain(self, deadline: float | None = None) -> "asyncio.Task[None]":
         """Take no new work, let running calls finish within the grace period, close the rest."""
         if self._drain is None:
-            self.closing = True
-            self._drain = self.spawn(self._wind_down())
+            self.draining = self.closing = True
+            own = self.loop.time() + self.limits.shutdown_grace
+            self._drain = self.spawn(self._wind_down(min(own, deadline or own)))
         return self._drain
 
-    async def _wind_down(self) -> None:
-        deadline = self.loop.time() + self.limits.shutdown_grace
+    async def _wind_down(self, deadline: float) -> None:
         self.end_listens()
-        others = asyncio.gather(*(drain(self.limits.shutdown_grace) for drain in self.on_drain))
+        others = self.end_background()
         while self.sessions:
             grace = deadline - self.loop.time()
             await asyncio.gather(*(session.wind_down(grace) for session in list(self.sessions)))
@@ -203,14 +215,14 @@ class Runtime:
             await self.finish()
 
     async def finish(self) -> None:
-        self.closing = True
+        self.draining = self.closing = True
         self._stopping.set()
         if not self._settled.is_set():
             self._life.cancel()
         await asyncio.wait([self._life])
 
     async def _stop(self) -> None:
-        self.closing = True
+        self.draining = self.closing = True
         for drain in self.on_drain:
             await drain(0)
         for callback in self.on_stop:

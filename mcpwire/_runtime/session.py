@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterable, Iterable, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -10,12 +10,13 @@ from mcpwire._backends.sessions import Changes
 from mcpwire._protocol import framing
 from mcpwire._protocol.codes import (
     TOKEN_EXPIRED,
+    Refusal,
+    cut_short,
     not_run,
     over_limit,
     shutting_down,
     token_expired,
     too_large,
-    unavailable,
 )
 from mcpwire._protocol.framing import Excerpt, Object, RequestId
 from mcpwire._protocol.methods import is_long_lived
@@ -44,8 +45,8 @@ class Session(Peer):
     following = True
     # Under `stateless_http`, a session-era client's session lasts for one POST.
     forgetful = False
-    # Whether the token that opened its connection has expired.
-    expired = False
+    # Makes the reason why it takes no new call, once it is ending.
+    refusal: Callable[[], Refusal] | None = None
     # Whether it was closed under a running call, which then got no reply.
     cut_short = False
     # Its transport's name, if it is one of the four, and how many connections it has open there.
@@ -80,8 +81,8 @@ class Session(Peer):
         limits = self.limits
         if self.runtime.closing:
             raise not_run(shutting_down())
-        if self.expired:
-            raise token_expired()
+        if self.refusal is not None:
+            raise not_run(self.refusal())
         excess = len(self.in_flight) - limits.max_in_flight
         if excess >= 0 and excess >= self.listens + self._extra_room(call.method):
             what = "Too many requests in flight"
@@ -140,13 +141,17 @@ class Session(Peer):
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(grace):
                 await self.wait_below(1)
-        self.close(
-            error=error or unavailable("The server is shutting down, and cut the call short")
-        )
+        self.close(error=error or cut_short())
+
+    def hand_over(self) -> None:
+        """Its client is to go on at another process, which takes a new connection."""
+        if self.refusal is None:
+            self.refusal = shutting_down
+            self.runtime.spawn(self.wind_down(None))
 
     def expire(self) -> None:
         """Subscriptions end now. Admitted calls get their replies, and then the session closes."""
-        self.expired, self.following = True, False
+        self.refusal, self.following = token_expired, False
         self.runtime.hub.remove_all(self.feed)
         streams = [call for call in self.in_flight.values() if is_long_lived(call.method)]
         if len(self.in_flight) > len(streams):

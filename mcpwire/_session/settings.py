@@ -34,6 +34,7 @@ class Limits:
     keepalive_interval: float = 15
     ask_timeout: float = 600
     tool_timeout: float | None = None
+    shutdown_delay: float | None = None
     shutdown_grace: float = 10
     stdin_grace: float = 3
     recheck_interval: float = 60
@@ -163,6 +164,11 @@ class Settings:
         self.guard: Any = None
         # What that app's lifespan yielded, which a request gets from the ASGI server.
         self.app_state: Mapping[str, Any] = {}
+
+    @property
+    def has_replicas(self) -> bool:
+        """Whether other processes may serve the same clients."""
+        return bool(self.redis or self.stateless_http)
 
     @property
     def issuer(self) -> str | None:

@@ -73,7 +73,9 @@ class Worker:
 
     @property
     def _room(self) -> int:
-        if self._runtime.closing or not self._runtime.settings.run_tasks:
+        runtime = self._runtime
+        leaves_them = runtime.closing or (runtime.draining and runtime.database is not None)
+        if leaves_them or not runtime.settings.run_tasks:
             return 0
         return self._limits.max_running_tasks - self._running.total() - self._kept
 

@@ -20,6 +20,17 @@ from mcpwire.transports._websocket import upgrade
 # Runs a mount's dependencies, and gives the app's refusal if they have one.
 AppGuard: TypeAlias = Callable[[Runtime, HttpRequest], Awaitable[Response | None]]
 
+HEALTH = "/health"
+_CLOSE = (b"connection", b"close")
+
+
+def health(runtimes: Runtimes) -> Response:
+    """It needs no token and no known Host, since a probe has neither, and so tells nothing else."""
+    runtime = runtimes.current()
+    if runtime is not None and runtime.draining:
+        return Response(503, b'{"status":"draining"}', [_CLOSE, (b"cache-control", b"no-store")])
+    return Response(200, b'{"status":"ok"}', [(b"cache-control", b"no-store")])
+
 
 def routes(path: str, settings: Settings) -> dict[str, str]:
     """Each exact path, without its trailing slash, and the `suffix` of the requests to it."""
@@ -82,7 +93,7 @@ class Rules:
         self._network: Network | None = None
 
     async def answer(self, request: HttpRequest) -> Answer | Socket:
-        settings, origin = self._runtimes.settings, None
+        settings, origin, draining = self._runtimes.settings, None, False
         answer: Answer | Socket
         try:
             guard.check(request, settings)
@@ -96,8 +107,9 @@ class Rules:
                 if (verifier := settings.verifier) is not None:
                     request.identify(await bearer.authenticate(request, verifier, settings))
                 network, loop = self._network, asyncio.get_running_loop()
-                if network is None or network.runtime.loop is not loop or network.runtime.closing:
+                if network is None or network.runtime.loop is not loop or network.runtime.draining:
                     network = self._network = await self._find_network()
+                    draining = network.runtime.draining
                 refusal = self._app_guard and await self._app_guard(network.runtime, request)
                 answer = refusal or await network.answer(request)
         except MCPError as error:
@@ -109,6 +121,8 @@ class Rules:
         except _http.ClientGone:
             # Nobody reads this, but middleware takes a missing response for a bug.
             answer = Response(499)
+        if draining and not isinstance(answer, Socket) and _CLOSE not in answer.headers:
+            answer = replace(answer, headers=[*answer.headers, _CLOSE])
         if origin and not isinstance(answer, Socket):
             return replace(answer, headers=[*answer.headers, *guard.cors(origin)])
         return answer

@@ -11,12 +11,12 @@ from starlette.types import Message, Receive, Scope, Send
 from mcpwire._protocol.codes import bad_request, too_large
 from mcpwire._protocol.headers import KEEPALIVE_HEADER
 from mcpwire._runtime import process
-from mcpwire._runtime.process import MARK
+from mcpwire._runtime.port import MARK
 from mcpwire._runtime.runtime import Runtimes
 from mcpwire.transports import _http
 from mcpwire.transports._http import HttpRequest, Location, Response, Socket, Stream
 from mcpwire.transports._http.bearer import WELL_KNOWN
-from mcpwire.transports._network import AppGuard, Rules, routes
+from mcpwire.transports._network import HEALTH, AppGuard, Rules, health, routes
 from mcpwire.transports._websocket import POLICY_VIOLATION
 
 if TYPE_CHECKING:
@@ -221,6 +221,8 @@ class App:
         return ExceptionMiddleware(router)(scope, receive, send)
 
     def _not_found(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        if scope.get("method") in ("GET", "HEAD") and route_path(scope).rstrip("/") == HEALTH:
+            return respond(health(self._runtimes), scope, receive, send)
         error = bad_request(f"Nothing is here. The MCP endpoint is {self._path}", 404)
         refuse = respond if scope["type"] == "http" else deny
         return refuse(_http.refusal(error), scope, receive, send)

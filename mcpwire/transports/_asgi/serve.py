@@ -8,18 +8,26 @@ import socket
 import sys
 from collections.abc import Awaitable, Callable
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import uvicorn
 from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from mcpwire._protocol import framing
 from mcpwire._runtime import process
+from mcpwire._runtime.handover import leave
+from mcpwire._runtime.port import Port
 from mcpwire._runtime.runtime import Runtimes
 from mcpwire._session.settings import Limits
 from mcpwire.transports._asgi import tuning
 from mcpwire.transports._asgi.app import App, Started
 from mcpwire.transports._http.guard import is_loopback
+
+if TYPE_CHECKING:
+    from multiprocessing.sharedctypes import Synchronized
+
+    # When workers that share a port all stop: how many have yet to close it. Otherwise 0.
+    Leavers: TypeAlias = Synchronized[int]
 
 _BACKLOG = 4096
 _FORWARDED = frozenset({b"x-forwarded-for", b"x-forwarded-proto"})
@@ -31,9 +39,15 @@ def serve(runtimes: Runtimes, host: str, port: int, path: str) -> None:
 
 
 def run(
-    runtimes: Runtimes, listener: socket.socket, path: str, started: Started | None = None
+    runtimes: Runtimes,
+    listener: socket.socket,
+    path: str,
+    started: Started | None = None,
+    leavers: "Leavers | None" = None,
 ) -> None:
-    process.run(_serve_or_exit(_server(runtimes, listener, path, started), listener))
+    server = _server(runtimes, listener, path, started)
+    server.own_port.leavers = leavers
+    process.run(_serve_or_exit(server, listener))
 
 
 async def _serve_or_exit(server: uvicorn.Server, listener: socket.socket) -> None:
@@ -53,7 +67,7 @@ async def serve_async(runtimes: Runtimes, host: str, port: int, path: str) -> No
                 await asyncio.shield(serving)
             except asyncio.CancelledError:
                 try:
-                    await asyncio.shield(runtime.drain())
+                    await asyncio.shield(leave([runtime], server.own_port))
                 finally:
                     server.should_exit = True
                     await serving
@@ -62,7 +76,7 @@ async def serve_async(runtimes: Runtimes, host: str, port: int, path: str) -> No
 
 def _server(
     runtimes: Runtimes, listener: socket.socket, path: str, started: Started | None
-) -> uvicorn.Server:
+) -> "_Uvicorn":
     started = started or functools.partial(announce, runtimes, listener, path)
     limits = runtimes.settings.limits
     route: Callable[..., Awaitable[None]] = App(runtimes, path, started).route
@@ -94,7 +108,26 @@ def _server(
     return _Uvicorn(config)
 
 
+class _OwnPort(Port):
+    leavers: "Leavers | None" = None
+
+    @functools.cached_property
+    def stays_open(self) -> bool:  # type: ignore[override]
+        return self.leavers is not None and self.leavers.value == 0
+
+    def is_last(self) -> bool:
+        if self.leavers is None:
+            return True
+        with self.leavers.get_lock():
+            self.leavers.value -= 1
+            return self.leavers.value == 0
+
+
 class _Uvicorn(uvicorn.Server):
+    @functools.cached_property
+    def own_port(self) -> _OwnPort:
+        return _OwnPort(self)
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # Unlike uvicorn's own, this does not raise the signal again: a clean stop exits with 0.
         self.force_exit = self.should_exit and sig == signal.SIGINT

@@ -183,6 +183,9 @@ class _OneRequest(Session):
     revision = revisions.LATEST
     transport = "streamable_http"
 
+    def hand_over(self) -> None:
+        """Its connection closes after the response."""
+
     def leave(self) -> None:
         # With no session to come back to, a disconnect is a cancellation.
         if self.in_flight:

@@ -90,6 +90,11 @@ class HttpSession(Session):
                 self.pump.stop()
         self.streamed = self.streamed or STREAMED in changes
 
+    def hand_over(self) -> None:
+        """It goes on serving the POSTs that reach this process."""
+        if self.pump is not None:
+            self.pump.stop()
+
     def follow(self, *, wanted: bool) -> None:
         """With several processes, only the one that holds the GET stream follows the topics."""
         if self.runtime.bus.shared and not self.closed:

@@ -1,6 +1,6 @@
 """WebSocket: one message in each text frame."""
 
-from mcpwire._protocol.codes import NONE_CUT
+from mcpwire._protocol.codes import NONE_CUT, UNAVAILABLE, shutting_down
 from mcpwire._runtime.runtime import Runtime
 from mcpwire._runtime.session import Connection
 from mcpwire._session.outbox import Write
@@ -19,8 +19,7 @@ async def upgrade(runtime: Runtime, request: HttpRequest) -> Socket:
             return None
         # A request may be on its way, and its client cannot otherwise know that it never ran.
         promise = "" if session.cut_short else NONE_CUT
-        if session.expired:
-            return POLICY_VIOLATION, f"The token has expired{promise}"
-        return GOING_AWAY, f"The server is shutting down{promise}"
+        why = (session.refusal or shutting_down)()
+        return GOING_AWAY if why.code == UNAVAILABLE else POLICY_VIOLATION, why.message + promise
 
     return Socket(converse, "mcp")
