@@ -23,7 +23,7 @@ PATH = os.pathsep.join(
 )
 MCPWIRE = [sys.executable, "-m", "mcpwire"]
 # Long enough for a busy machine. Only a failing test waits this long.
-PATIENCE = 30
+PATIENCE = 6
 
 
 def need(program):

@@ -52,6 +52,11 @@ class Session(Peer):
     # Its transport's name, if it is one of the four, and how many connections it has open there.
     transport = ""
     connections = 1
+    # What the client knows it by, where the transport has such a thing.
+    id = ""
+    # Whether it stands for one run of a task, and for no client.
+    runs_task = False
+    on_close: "Callable[[Session], None] | None" = None
 
     def __init__(self, runtime: Runtime, outbox: Outbox | None = None) -> None:
         """`outbox` takes what belongs to no request."""
@@ -170,6 +175,9 @@ class Session(Peer):
         self.outbox.close()
         if "ended" in self.__dict__:
             self.ended.set()
+        if (on_close := self.on_close) is not None:
+            self.on_close = None
+            on_close(self)
 
 
 class Connection:

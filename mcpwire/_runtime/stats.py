@@ -6,28 +6,25 @@ can change, only over a copy that was made in one step.
 
 import os
 import time
-from collections import Counter
 from collections.abc import Iterable
 from typing import Any, cast
 
 from mcpwire._protocol.methods import is_long_lived
 from mcpwire._runtime.runtime import Runtime, Runtimes
 from mcpwire._runtime.session import Session
-from mcpwire._runtime.tally import Reading
+from mcpwire._runtime.tally import Reading, Tally
 
 TRANSPORTS = ("stdio", "streamable_http", "sse", "websocket")
 
 
-def snapshot(*servers: Runtimes) -> dict[str, Any]:
+def snapshot(*servers: Runtimes, earlier: Tally | None = None) -> dict[str, Any]:
     """The numbers of one server, or of several together. docs/monitoring.md defines each."""
-    reading, now = Reading(), time.monotonic()
-    drops, refusals, webhook_failures, queued_tasks = Counter[str](), Counter[str](), 0, 0
+    reading, total, now, queued_tasks = Reading(), Tally(), time.monotonic(), 0
     links: list[bool] = []
+    if earlier is not None:
+        earlier.add_to(total)
     for runtimes in servers:
-        with (tally := runtimes.tally).lock:
-            drops += tally.drops
-            refusals += tally.refusals
-            webhook_failures += tally.webhook_failures
+        runtimes.tally.add_to(total)
         reading.queued_tasks = 0
         for runtime in runtimes.all:
             if runtime.ready and not runtime.loop.is_closed():
@@ -43,9 +40,9 @@ def snapshot(*servers: Runtimes) -> dict[str, Any]:
         "calls_in_flight": reading.calls,
         "queued_bytes": reading.queued_bytes,
         "lag_seconds": round(max(0.0, now - reading.oldest_wait), 3),
-        "drops": dict(drops),
-        "refusals": dict(refusals),
-        "webhook_failures": webhook_failures,
+        "drops": dict(total.drops),
+        "refusals": dict(total.refusals),
+        "webhook_failures": total.webhook_failures,
         "tasks": {"queued": queued_tasks, "running": reading.running_tasks},
         "redis": ("up" if all(links) else "down") if links else None,
     }

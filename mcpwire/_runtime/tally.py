@@ -52,19 +52,25 @@ class Tally:
         self.drops: Counter[str] = Counter()
         self.refusals: Counter[str] = Counter()
         self.webhook_failures = 0
-        self.lock = threading.Lock()
+        self._lock = threading.Lock()
+
+    def add_to(self, total: "Tally") -> None:
+        with self._lock:
+            total.drops += self.drops
+            total.refusals += self.refusals
+            total.webhook_failures += self.webhook_failures
 
     def dropped(self, reason: Drop, count: int = 1) -> None:
         if count:
-            with self.lock:
+            with self._lock:
                 self.drops[reason] += count
 
     def webhook_failed(self) -> None:
-        with self.lock:
+        with self._lock:
             self.webhook_failures += 1
 
     def refused(self, limit: str) -> None:
-        with self.lock:
+        with self._lock:
             self.refusals[limit] += 1
 
     def answered_with(self, error: MCPError) -> None:

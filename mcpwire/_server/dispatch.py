@@ -4,7 +4,7 @@ import asyncio
 import sys
 from collections.abc import Awaitable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mcpwire._protocol import framing, revisions
 from mcpwire._protocol.codes import (
@@ -16,7 +16,7 @@ from mcpwire._protocol.codes import (
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.methods import CUSTOM, METHODS, Method
 from mcpwire._protocol.revisions import SERVER_INFO_KEY, Revision, claims_stateless
-from mcpwire._runtime.runtime import Runtimes
+from mcpwire._runtime.runtime import Dispatch, Runtimes
 from mcpwire._runtime.session import Session
 from mcpwire._server.asking import LiveChannel, RoundChannel
 from mcpwire._server.context import Context, context_of, own_request_of
@@ -28,6 +28,9 @@ from mcpwire._session.peer import Call
 from mcpwire.errors import MCPError
 from mcpwire.types import CacheHint, CallToolResult
 
+if TYPE_CHECKING:
+    from mcpwire._server.telemetry import Telemetry
+
 _UNCACHED = CacheHint()
 _malformed = partial(Refusal, 400, INVALID_PARAMS)
 # Looked up once, since every call uses these.
@@ -37,13 +40,34 @@ _RETRY = frozenset({"requestState", "inputResponses"})
 
 def runtimes_for(definition: Definition) -> Runtimes:
     """Joins what is defined to the event loops that will run it."""
-    return Runtimes(
+    telemetry: Telemetry | None = None
+
+    def new_dispatch() -> Dispatch:
+        nonlocal telemetry
+        dispatch = Dispatcher(definition).dispatch
+        telemetry = telemetry or _telemetry_for(definition, runtimes)
+        return dispatch if telemetry is None else partial(telemetry.around, dispatch)
+
+    runtimes = Runtimes(
         definition.info["name"],
         definition.settings,
         definition.lifespan,
         definition.handlers.find_watcher,
-        lambda: Dispatcher(definition).dispatch,
+        new_dispatch,
     )
+    return runtimes
+
+
+def _telemetry_for(definition: Definition, runtimes: Runtimes) -> "Telemetry | None":
+    # An app that exports telemetry has imported the API by now. Others pay nothing for it.
+    if "opentelemetry.trace" not in sys.modules and "opentelemetry.metrics" not in sys.modules:
+        return None
+    from mcpwire._server import instruments, telemetry
+
+    if not telemetry.is_configured():
+        return None
+    instruments.observe(runtimes)
+    return telemetry.Telemetry(definition.handlers)
 
 
 class Dispatcher:
@@ -64,12 +88,6 @@ class Dispatcher:
             self._handle = lambda request: request.channel.run(layered, request)
         if (around := definition.handlers.around) is not None:
             self._handle = partial(around, self._handle)
-        # An app that exports telemetry has imported the API by now. Others pay nothing for it.
-        if "opentelemetry.trace" in sys.modules or "opentelemetry.metrics" in sys.modules:
-            from mcpwire._server import telemetry
-
-            if telemetry.is_configured():
-                self._handle = telemetry.Telemetry(self._handlers.methods, self._handle)
 
     async def dispatch(self, session: Session, call: Call) -> Object:
         method, params, source, runtime = call.method, call.params, call.source, session.runtime

@@ -159,6 +159,8 @@ class Pump:
         self._deadline = asyncio.timeout(None)
         self._timer: asyncio.TimerHandle | None = None
         self._keepalive_due = False
+        # Whether the last check found a write that had waited since the check before.
+        self._stalled = False
         # Not the loop's time, which under uvloop stands still for another thread that reads it.
         self._active_at = time.monotonic()
 
@@ -181,6 +183,7 @@ class Pump:
                         await write(batch)
                         self.writing, self._keepalive_due = None, False
                     elif outbox.closed:
+                        self._stalled = False
                         break
                     else:
                         outbox.waiter = loop.create_future()
@@ -191,6 +194,9 @@ class Pump:
         finally:
             self.stopped, self.writing = True, None
             self._among.running.discard(self)
+            # Counted here, as the kernel or the ASGI server may be the first to give up on it.
+            if self._stalled:
+                self._among.on_stall()
             if self._timer is not None:
                 self._timer.cancel()
 
@@ -206,14 +212,14 @@ class Pump:
         if (limits := self._limits) is None:
             return
         quiet, writing = time.monotonic() - self._active_at, self.writing is not None
+        delay = min(limits.keepalive_interval, limits.send_timeout) / 3
+        self._stalled = writing and quiet >= delay
         if writing and quiet >= limits.send_timeout:
             logger.warning("Dropped a peer that read nothing for send_timeout (%.0f s)", quiet)
-            self._among.on_stall()
             self.stop()
             return
         idle = not writing and quiet >= limits.keepalive_interval * 0.6
         if idle and not self.outbox.has_heartbeats:
             self._keepalive_due = True
             self.outbox.wake()
-        delay = min(limits.keepalive_interval, limits.send_timeout) / 3
         self._timer = self._loop.call_later(delay, self._check)

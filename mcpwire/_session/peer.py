@@ -30,6 +30,8 @@ class Call:
     source: Any
     done: bool = False
     on_finish: Callable[[], None] | None = None
+    # Of the error that it was answered with, if any.
+    error_code: int | None = None
     task: "asyncio.Task[None]" = field(init=False)
 
 
@@ -172,6 +174,7 @@ class Peer:
     def _fail(self, call: Call, error: MCPError) -> None:
         data = framing.error(call.id, error)
         if call.id is not None and not call.done:
+            call.error_code = error.code
             self.answered_with(error)
         self._finish(call, data, error)
 

@@ -35,6 +35,7 @@ def new_run() -> str:
 class Run(Session):
     """A session of one call. Each change names the run, so a stale one changes nothing."""
 
+    runs_task = True
     stored: StoredCall
     call: Call | None = None
 

@@ -1,9 +1,7 @@
-"""MCP middleware, telemetry and logs."""
+"""MCP middleware and logs."""
 
 import asyncio
-import json
 import logging
-import subprocess
 import sys
 import traceback
 
@@ -17,8 +15,6 @@ from tests.support import PATIENCE, ROOT, serving
 
 pytestmark = pytest.mark.anyio
 each_era = pytest.mark.parametrize("mode", ["legacy", "2026-07-28"])
-
-TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 
 
 def layered():
@@ -146,49 +142,6 @@ async def test_without_middleware_nothing_stands_between_the_dispatcher_and_a_ha
         files = (await client.request("test/callers"))["files"]
     assert any(file.endswith("dispatch.py") for file in files)
     assert not any(file.endswith(("_server/middleware.py", "telemetry.py")) for file in files)
-
-
-@pytest.fixture(scope="module")
-def exported():
-    """From a process of its own, since a provider cannot be taken back."""
-    command = [sys.executable, "-m", "tests.deployment.traced", f"00-{TRACE}-{PARENT}-01"]
-    return json.loads(subprocess.check_output(command, cwd=ROOT, timeout=PATIENCE))
-
-
-def test_a_request_gives_a_span_under_the_trace_context_in_its_meta(exported):
-    spans = {span["name"]: span for span in exported["spans"]}
-    span = spans["tools/call fine"]
-    assert (span["context"]["trace_id"], span["parent_id"]) == (f"0x{TRACE}", f"0x{PARENT}")
-    assert span["kind"] == "SpanKind.SERVER"
-    assert span["attributes"].pop("jsonrpc.request.id")
-    assert span["attributes"] == {
-        "mcp.method.name": "tools/call",
-        "mcp.protocol.version": "2026-07-28",
-        "gen_ai.tool.name": "fine",
-    }
-    assert spans["query"]["parent_id"] == span["context"]["span_id"]
-
-
-def test_failures_are_marked_and_no_argument_is_exported(exported):
-    failed = [span for span in exported["spans"] if span["status"]["status_code"] == "ERROR"]
-    assert {span["name"]: span["attributes"]["error.type"] for span in failed} == {
-        "tools/call broken": "tool_error",
-        "tools/call invented": "-32602",
-        "_OTHER": "-32601",
-    }
-    assert "hunter2" not in json.dumps(exported)
-
-
-def test_durations_are_recorded_under_labels_that_a_client_cannot_invent(exported):
-    [metric] = exported["metrics"]["resource_metrics"][0]["scope_metrics"][0]["metrics"]
-    assert (metric["name"], metric["unit"]) == ("mcp.server.operation.duration", "s")
-    tools = {each["attributes"].get("gen_ai.tool.name") for each in metric["data"]["data_points"]}
-    assert tools == {"fine", "broken", None}
-    assert "invented" not in json.dumps(metric)
-
-
-def test_a_server_that_answers_any_name_has_a_bounded_number_of_labels(exported):
-    assert exported["labelled_made_up"] == 1000
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -38,7 +38,7 @@ class Sse:
         session.revision, session.transport = FIRST, "sse"
         pump = Pump(session.outbox, runtime.limits, runtime.pumps)
         # The prefix tells any process where a POST belongs.
-        session_id = f"{runtime.bus.node}.{secrets.token_urlsafe(24)}"
+        session.id = session_id = f"{runtime.bus.node}.{secrets.token_urlsafe(24)}"
         endpoint = f"{quote(request.mount_point())}/messages?session_id={session_id}"
         if request.query:
             # As on the other transports, each call comes with the query that the client gave.
