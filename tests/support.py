@@ -52,9 +52,9 @@ def free_port():
         return listener.getsockname()[1]
 
 
-async def until(condition):
+async def until(condition, seconds=PATIENCE):
     """For a state that no event announces."""
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(seconds):
         while not condition():
             await asyncio.sleep(0.01)
 
