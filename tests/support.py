@@ -93,7 +93,7 @@ class Launched:
 
 
 @contextlib.contextmanager
-def launched(*command, port=None, cwd=ROOT, **variables):
+def launched(*command, port=None, cwd=ROOT, patience=PATIENCE, **variables):
     """Runs a command until it listens. `{port}` in it, or in a variable, becomes a free port."""
     port = port or free_port()
     command = [str(part).replace("{port}", str(port)) for part in command]
@@ -110,7 +110,7 @@ def launched(*command, port=None, cwd=ROOT, **variables):
                 stderr=output,
             )
         try:
-            deadline = time.monotonic() + PATIENCE
+            deadline = time.monotonic() + patience
             while not _listens(port):
                 assert process.poll() is None and time.monotonic() < deadline, log.read_text()
                 time.sleep(0.02)

@@ -1,14 +1,16 @@
-"""A real Redis that can be stopped, and worker processes that share it."""
+"""A real Redis that can be stopped, worker processes that share it, and nginx."""
 
 import contextlib
+import re
 import signal
 import socket
 import sys
 import tempfile
+from pathlib import Path
 
 import redis
 
-from tests.support import PATIENCE, free_port, launched, need
+from tests.support import PATIENCE, ROOT, free_port, launched, need
 
 
 class Cluster(contextlib.ExitStack):
@@ -50,6 +52,22 @@ class Cluster(contextlib.ExitStack):
             probe.sendall(b"GET / HTTP/1.0\r\n\r\n")
             assert probe.recv(1), worker.output
         return worker
+
+    def nginx(self, first, second):
+        """With the configuration on the deployment page, and only its addresses changed."""
+        page, port = (ROOT / "docs/deployment.md").read_text(), free_port()
+        site = re.search(r"```nginx\n(.*?)```", page, re.DOTALL)[1]
+        site = site.replace("127.0.0.1:8001", first.address)
+        site = site.replace("127.0.0.1:8002", second.address)
+        site = site.replace("listen 8080", f"listen 127.0.0.1:{port}")
+        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        paths = "".join(f"{kind}_temp_path {kind};" for kind in kinds)
+        Path(self._folder, "nginx.conf").write_text(
+            "daemon off; master_process off; pid pid; events {}"
+            f"http {{access_log off; {paths}{site}}}"
+        )
+        command = [need("nginx"), "-p", self._folder, "-c", "nginx.conf", "-e", "stderr"]
+        return self.enter_context(launched(*command, port=port))
 
 
 def kill(launch):

@@ -19,9 +19,7 @@ from tests.support import (
     PATIENCE,
     ROOT,
     environment,
-    free_port,
     launched,
-    need,
     serving,
     until,
 )
@@ -289,22 +287,8 @@ def test_several_workers_without_redis_are_refused_with_the_reason():
 
 
 @pytest.fixture(scope="module")
-def proxy(shared, tmp_path_factory):
-    """nginx, with the configuration on the deployment page and only its addresses changed."""
-    page, port = (ROOT / "docs/deployment.md").read_text(), free_port()
-    site = re.search(r"```nginx\n(.*?)```", page, re.DOTALL)[1]
-    site = site.replace("127.0.0.1:8001", shared.a.address)
-    site = site.replace("127.0.0.1:8002", shared.b.address)
-    site = site.replace("listen 8080", f"listen 127.0.0.1:{port}")
-    folder = tmp_path_factory.mktemp("nginx")
-    kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-    paths = "".join(f"{kind}_temp_path {kind};" for kind in kinds)
-    (folder / "nginx.conf").write_text(
-        "daemon off; master_process off; pid pid; events {}"
-        f"http {{access_log off; {paths}{site}}}"
-    )
-    with launched(need("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr", port=port) as it:
-        yield it.address
+def proxy(shared):
+    return shared.nginx(shared.a, shared.b).address
 
 
 @pytest.mark.parametrize("way", WAYS)

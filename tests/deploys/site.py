@@ -1,0 +1,65 @@
+"""A folder with the program in it, and the processes that serve it."""
+
+import asyncio
+import contextlib
+import shutil
+import sys
+from pathlib import Path
+
+import httpx2
+
+from tests.deployment.peers import http
+from tests.support import MCPWIRE, PATIENCE, launched, until
+
+# For a step that starts processes while a load runs.
+LONG = 4 * PATIENCE
+COMMANDS = {
+    "serve": [*MCPWIRE, "serve", "app.py:server"],
+    "workers": [*MCPWIRE, "serve", "app.py:server", "--workers", "2"],
+    "uvicorn": [sys.executable, "-m", "uvicorn", "--no-access-log", "app:app"],
+}
+
+
+class Site:
+    def __init__(self, cluster, folder):
+        self.cluster, self.folder = cluster, folder
+        self.source = Path(shutil.copy(Path(__file__).with_name("app.py"), folder))
+
+    def release(self, value='"new"'):
+        self.source.write_text(self.source.read_text().replace('"old"', value))
+
+    async def start(self, kind, port=None, **variables):
+        usual = {"MCPWIRE_REDIS": self.cluster.url, "PYTHONDONTWRITEBYTECODE": "1"}
+        variables = usual | ({"MOUNTED": "1"} if kind == "uvicorn" else {}) | variables
+        command = [*COMMANDS[kind], "--port", "{port}"]
+        launch = launched(*command, port=port, cwd=self.folder, patience=LONG, **variables)
+        server = await asyncio.to_thread(self.cluster.enter_context, launch)
+        await until(lambda: kind == "uvicorn" or "Serving" in server.output, LONG)
+        await health_is(200, server)
+        return server
+
+    def end_holds(self):
+        (self.folder / "released").touch()
+
+    @property
+    def runs(self):
+        return (self.folder / "runs").read_text().split()
+
+
+async def health_is(status, server):
+    """None stands for a refused connection."""
+    async with asyncio.timeout(LONG):
+        while True:
+            found = None
+            with contextlib.suppress(httpx2.TransportError):
+                async with http() as web:
+                    found = (await web.get(f"http://{server.address}/health")).status_code
+            if found == status:
+                return
+            await asyncio.sleep(0.02)
+
+
+async def exits(server):
+    await until(lambda: server.process.poll() is not None, LONG)
+    assert "Traceback" not in server.output
+    assert "uvicorn" in server.process.args or server.process.returncode == 0
