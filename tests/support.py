@@ -23,7 +23,7 @@ PATH = os.pathsep.join(
 )
 MCPWIRE = [sys.executable, "-m", "mcpwire"]
 # Long enough for a busy machine. Only a failing test waits this long.
-PATIENCE = 6
+PATIENCE = 30
 
 
 def need(program):
@@ -52,9 +52,9 @@ def free_port():
         return listener.getsockname()[1]
 
 
-async def until(condition, seconds=PATIENCE):
+async def until(condition):
     """For a state that no event announces."""
-    async with asyncio.timeout(seconds):
+    async with asyncio.timeout(PATIENCE):
         while not condition():
             await asyncio.sleep(0.01)
 
@@ -93,7 +93,7 @@ class Launched:
 
 
 @contextlib.contextmanager
-def launched(*command, port=None, cwd=ROOT, patience=PATIENCE, **variables):
+def launched(*command, port=None, cwd=ROOT, **variables):
     """Runs a command until it listens. `{port}` in it, or in a variable, becomes a free port."""
     port = port or free_port()
     command = [str(part).replace("{port}", str(port)) for part in command]
@@ -110,7 +110,7 @@ def launched(*command, port=None, cwd=ROOT, patience=PATIENCE, **variables):
                 stderr=output,
             )
         try:
-            deadline = time.monotonic() + patience
+            deadline = time.monotonic() + PATIENCE
             while not _listens(port):
                 assert process.poll() is None and time.monotonic() < deadline, log.read_text()
                 time.sleep(0.02)

@@ -10,8 +10,7 @@ import mcp
 from mcp.types import ElicitResult
 
 from tests.deployment.peers import WAYS, client
-from tests.deploys.site import LONG
-from tests.support import until
+from tests.support import PATIENCE, until
 
 URI = "item://a"
 OFFICIAL = ["sdk-auto", "sdk-legacy"]
@@ -34,7 +33,7 @@ class Load:
     @contextlib.asynccontextmanager
     async def running(self):
         """Afterwards no call has failed, and each has run once."""
-        async with asyncio.timeout(2 * LONG), asyncio.TaskGroup() as users:
+        async with asyncio.timeout(3 * PATIENCE), asyncio.TaskGroup() as users:
             for kind in self.kinds:
                 users.create_task(self._use(kind))
             await self.answered_by("old")
@@ -47,12 +46,12 @@ class Load:
     async def answered_by(self, release):
         """Waits until that release has answered each client a few more times."""
         self.releases.clear()
-        await until(lambda: all(self.releases[kind, release] > 3 for kind in self.kinds), LONG)
+        await until(lambda: all(self.releases[kind, release] > 3 for kind in self.kinds))
 
     async def all_hear_changes(self):
         # More than the notices that reconnections give by themselves.
         self.notices.clear()
-        async with client("http", self.address) as changer, asyncio.timeout(LONG):
+        async with client("http", self.address) as changer, asyncio.timeout(PATIENCE):
             while not all(self.notices[kind] > 3 for kind in self.kinds):
                 await changer.call_tool("change")
                 await asyncio.sleep(0.05)

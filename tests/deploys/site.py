@@ -11,8 +11,6 @@ import httpx2
 from tests.deployment.peers import http
 from tests.support import MCPWIRE, PATIENCE, launched, until
 
-# For a step that starts processes while a load runs.
-LONG = 4 * PATIENCE
 COMMANDS = {
     "serve": [*MCPWIRE, "serve", "app.py:server"],
     "workers": [*MCPWIRE, "serve", "app.py:server", "--workers", "2"],
@@ -32,9 +30,9 @@ class Site:
         usual = {"MCPWIRE_REDIS": self.cluster.url, "PYTHONDONTWRITEBYTECODE": "1"}
         variables = usual | ({"MOUNTED": "1"} if kind == "uvicorn" else {}) | variables
         command = [*COMMANDS[kind], "--port", "{port}"]
-        launch = launched(*command, port=port, cwd=self.folder, patience=LONG, **variables)
+        launch = launched(*command, port=port, cwd=self.folder, **variables)
         server = await asyncio.to_thread(self.cluster.enter_context, launch)
-        await until(lambda: kind == "uvicorn" or "Serving" in server.output, LONG)
+        await until(lambda: kind == "uvicorn" or "Serving" in server.output)
         await health_is(200, server)
         return server
 
@@ -48,7 +46,7 @@ class Site:
 
 async def health_is(status, server):
     """None stands for a refused connection."""
-    async with asyncio.timeout(LONG):
+    async with asyncio.timeout(PATIENCE):
         while True:
             found = None
             with contextlib.suppress(httpx2.TransportError):
@@ -60,6 +58,6 @@ async def health_is(status, server):
 
 
 async def exits(server):
-    await until(lambda: server.process.poll() is not None, LONG)
+    await until(lambda: server.process.poll() is not None)
     assert "Traceback" not in server.output
     assert "uvicorn" in server.process.args or server.process.returncode == 0

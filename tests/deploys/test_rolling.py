@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.deploys.load import Load
-from tests.deploys.site import LONG, exits
+from tests.deploys.site import exits
 from tests.support import until
 
 pytestmark = pytest.mark.anyio
@@ -31,6 +31,6 @@ async def test_replacing_workers_at_sighup_fails_no_call(site, proxied):
     async with Load(site, front.address).running() as load:
         site.release()
         server.process.send_signal(signal.SIGHUP)
-        await until(lambda: "Every worker has been replaced" in server.output, LONG)
+        await until(lambda: "Every worker has been replaced" in server.output)
         await load.answered_by("new")
         await load.all_hear_changes()

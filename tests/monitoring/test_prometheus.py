@@ -61,8 +61,8 @@ async def test_each_worker_has_a_port_before_and_after_a_deploy(cluster, tmp_pat
                     found = [each.value for each in samples if each.name == "mcpwire_subscribers"]
 
     with launched(*command, "--redis", cluster.url, cwd=tmp_path) as server:
-        await until(lambda: "Serving" in server.output, 3 * PATIENCE)
+        await until(lambda: "Serving" in server.output)
         await subscribers_add_up_to(5)
         server.process.send_signal(signal.SIGHUP)
-        await until(lambda: "Every worker has been replaced" in server.output, 3 * PATIENCE)
+        await until(lambda: "Every worker has been replaced" in server.output)
         await subscribers_add_up_to(7)
