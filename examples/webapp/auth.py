@@ -20,7 +20,7 @@ async def given_key(
     bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
     board_key: Annotated[str, Cookie()] = "",
 ) -> str:
-    """Agents send a header. A page cannot set one on a WebSocket, so it has a cookie."""
+    """Agents send a header. The page has a cookie, which keeps the key from its scripts."""
     return bearer.credentials if bearer else board_key
 
 

@@ -29,6 +29,7 @@ class Hosting:
     redis: str | None = None
     workers: int = 1
     no_tasks: bool = False
+    console: bool = False
     # Made in the parent, so that workers with no Redis open each other's request state.
     secret: str = field(default_factory=secrets.token_urlsafe, repr=False)
 
@@ -41,6 +42,7 @@ class Hosting:
             settings.allowed_origins = self.allowed_origins
         settings.redis = self.redis or settings.redis
         settings.run_tasks &= not self.no_tasks
+        settings.console |= self.console
         if settings.redis:
             check_redis(settings.redis)
         elif self.no_tasks:

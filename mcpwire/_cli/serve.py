@@ -18,6 +18,7 @@ from mcpwire._cli.supervisor import Supervisor
 @options.count("--workers", "Processes that share the port. More than one needs Redis.", 1)
 @click.option("--redis", metavar="URL", help="Share sessions, push and tasks through Redis.")
 @click.option("--no-tasks", is_flag=True, help="Run no tasks; leave them to `mcpwire worker`.")
+@click.option("--console", is_flag=True, help="Serve a page for trying and watching the server.")
 @options.tool_filters
 def serve(source: str, reload: bool, **flags: Any) -> None:
     """Serve Streamable HTTP, WebSocket and SSE on one port.

@@ -44,6 +44,12 @@ def runtimes_for(definition: Definition) -> Runtimes:
 
     def new_dispatch() -> Dispatch:
         nonlocal telemetry
+        # Not before now, since a flag may turn the console on after the server is made.
+        if definition.settings.console:
+            from mcpwire._server import console
+
+            handlers = definition.handlers
+            handlers.methods.setdefault(console.METHOD, partial(console.stats, runtimes, handlers))
         dispatch = Dispatcher(definition).dispatch
         telemetry = telemetry or _telemetry_for(definition, runtimes)
         return dispatch if telemetry is None else partial(telemetry.around, dispatch)

@@ -13,7 +13,8 @@ from mcpwire._protocol.headers import KEEPALIVE_HEADER
 from mcpwire._runtime import process
 from mcpwire._runtime.port import MARK
 from mcpwire._runtime.runtime import Runtimes
-from mcpwire.transports import _http
+from mcpwire.transports import _browser, _http
+from mcpwire.transports._asgi import browsers
 from mcpwire.transports._http import HttpRequest, Location, Response, Socket, Stream
 from mcpwire.transports._http.bearer import WELL_KNOWN
 from mcpwire.transports._network import HEALTH, AppGuard, Rules, health, routes
@@ -41,6 +42,8 @@ class AsgiRequest(HttpRequest):
         self.scope, self._receive, self.suffix = scope, receive, suffix
         self.cleanups = []
         self.method = scope["method"] if scope["type"] == "http" else None
+        if self.method is None:
+            browsers.move_token(scope)
         self.query = scope.get("query_string", b"")
         self.address = (scope.get("server") or ("",))[0]
         self.headers = headers = dict(scope["headers"])
@@ -87,8 +90,8 @@ def route_path(scope: Scope) -> str:
 class Driver:
     """The ASGI app of one route. It presents each request to the rules, and sends their answer."""
 
-    def __init__(self, runtimes: Runtimes, suffix: str, guard: AppGuard | None) -> None:
-        self._rules = Rules(runtimes, guard)
+    def __init__(self, runtimes: Runtimes, suffix: str, rules: Rules | _browser.Files) -> None:
+        self._rules = rules
         self._settings = runtimes.settings
         self._suffix = suffix
 
@@ -139,7 +142,7 @@ async def respond(response: Response, scope: Scope, receive: Receive, send: Send
     if body:
         headers = [response.content_type, (b"content-length", b"%d" % len(body)), *response.headers]
     else:
-        headers = [*response.headers] if status == 204 else [_EMPTY, *response.headers]
+        headers = [*response.headers] if status in (204, 304) else [_EMPTY, *response.headers]
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": body})
 
@@ -190,13 +193,22 @@ async def _converse(socket: Socket, scope: Scope, receive: Receive, send: Send) 
 
 def _drivers(runtimes: Runtimes, path: str, guard: AppGuard | None = None) -> dict[str, Driver]:
     suffixes = routes(path, runtimes.settings)
-    return {exact: Driver(runtimes, suffix, guard) for exact, suffix in suffixes.items()}
+    return {at: Driver(runtimes, suffix, Rules(runtimes, guard)) for at, suffix in suffixes.items()}
+
+
+def _file_drivers(runtimes: Runtimes, path: str, *, home: bool = False) -> dict[str, Driver]:
+    """With `home`, the site's root leads to the console."""
+    settings = runtimes.settings
+    suffixes = _browser.routes(path, settings) | ({"/": "/"} if home and settings.console else {})
+    files = _browser.Files(settings, path)
+    return {exact: Driver(runtimes, suffix, files) for exact, suffix in suffixes.items()}
 
 
 class App:
     def __init__(self, runtimes: Runtimes, path: str, started: Started | None = None) -> None:
         self._runtimes = runtimes
         self._drivers = _drivers(runtimes, path)
+        self._files = _file_drivers(runtimes, path, home=True)
         self._path = path
         self._started = started
 
@@ -209,6 +221,10 @@ class App:
         path = route_path(scope) if scope.get("root_path") else scope["path"]
         if driver := self._drivers.get(path.removesuffix("/")):
             return driver.__call__(scope, receive, send)
+        if scope["type"] == "http" and (driver := self._files.get(path or "/")):
+            custom = self._runtimes.custom_routes
+            if not browsers.is_taken(custom, scope, self._path, path or "/"):
+                return driver.__call__(scope, receive, send)
         if self._runtimes.custom_routes and scope["type"] == "http":
             return self._custom(scope, receive, send)
         return self._not_found(scope, receive, send)
@@ -264,11 +280,14 @@ def mount(
     from starlette.routing import BaseRoute, Route, WebSocketRoute
 
     added: list[BaseRoute] = []
-    for exact, driver in _drivers(runtimes, path, guard).items():
+    drivers = _drivers(runtimes, path, guard)
+    browsers.move_tokens_before_middleware(app, drivers.keys(), route_path)
+    for exact, driver in drivers.items():
         for each in filter(None, (exact, exact + "/")):
             added.append(Route(each, driver, include_in_schema=False))
             if WELL_KNOWN not in each:
                 added.append(WebSocketRoute(each, driver))
+    added += browsers.yielding_routes(app, path, _file_drivers(runtimes, path))
     # First, so that a catch-all, such as static files at "/", does not hide them.
     app.router.routes[:0] = added
     outer = app.router.lifespan_context

@@ -21,6 +21,7 @@ from mcpwire._runtime.runtime import Runtimes
 from mcpwire._session.settings import Limits
 from mcpwire.transports._asgi import tuning
 from mcpwire.transports._asgi.app import App, Started
+from mcpwire.transports._browser import CONSOLE
 from mcpwire.transports._http.guard import is_loopback
 
 if TYPE_CHECKING:
@@ -159,6 +160,7 @@ def announce(runtimes: Runtimes, listener: socket.socket, path: str) -> None:
         f"  Streamable HTTP  http://{base}",
         f"  WebSocket        ws://{base}",
         f"  SSE              http://{base}/sse",
+        *([f"  Console          http://{base}{CONSOLE}"] if runtimes.settings.console else []),
         "For a host's config, such as .mcp.json:",
         "  " + framing.encode({"mcpServers": {runtimes.name: entry}}).decode(),
     ]

@@ -1,0 +1,95 @@
+"""Chromium, and what stands between it and a server."""
+
+import asyncio
+import contextlib
+import re
+import tempfile
+from pathlib import Path
+
+from playwright.async_api import async_playwright, expect
+
+from tests.client.network import Proxy
+from tests.support import MCPWIRE, PATIENCE, ROOT, free_port, launched, need
+
+# What the tests' scripts share.
+PRELUDE = """async () => {
+  Object.assign(window, await import("/mcp/client.js"), { states: [], seen: [], errors: [] });
+  window.onError = (error) => errors.push(error);
+  window.start = (options) => (window.mcp = connect({
+    onState: (state, error) => states.push([state, error?.message]), ...options }));
+  window.text = async (...given) => (await mcp.call(...given)).content[0].text;
+  window.failure = (promise) => promise.then(() => null,
+    ({ name, code, message, mayHaveRun }) => ({ name, code, message, mayHaveRun }));
+}"""
+
+
+@contextlib.asynccontextmanager
+async def chromium():
+    expect.set_options(timeout=PATIENCE * 1000)
+    path = need("chromium")
+    async with (
+        async_playwright() as playwright,
+        await playwright.chromium.launch(executable_path=path) as browser,
+    ):
+        yield browser
+
+
+async def load_client(page, address):
+    await page.goto(f"http://{address}/mcp/blank")
+    await page.evaluate(PRELUDE)
+
+
+def frames_of(page):
+    """Fills a list with what the page sends from now on."""
+    sent = []
+    page.on("websocket", lambda socket: socket.on("framesent", lambda frame: sent.append(frame)))
+    return sent
+
+
+def serve(source, *flags, **options):
+    return launched(*MCPWIRE, "serve", source, "--port", "{port}", *flags, **options)
+
+
+@contextlib.contextmanager
+def nginx(first, second, without=()):
+    """The deployment page's configuration, less the lines that name something in `without`."""
+    page, port = (ROOT / "docs/deployment.md").read_text(), free_port()
+    site = re.search(r"```nginx\n(.*?)```", page, re.DOTALL)[1]
+    site = site.replace("127.0.0.1:8001", first).replace("127.0.0.1:8002", second)
+    site = site.replace("listen 8080", f"listen 127.0.0.1:{port}")
+    site = "\n".join(line for line in site.splitlines() if not any(w in line for w in without))
+    kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    paths = "".join(f"{kind}_temp_path {kind};" for kind in kinds)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "nginx.conf").write_text(
+            "daemon off; master_process off; pid pid; events {}"
+            f"http {{access_log off; {paths}{site}\n}}"
+        )
+        command = [need("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr"]
+        with launched(*command, port=port) as running:
+            yield running.address
+
+
+class Distant(Proxy):
+    """Everything takes 50 ms each way."""
+
+    async def _carry(self, reader, writer, ends):
+        loop, travelling = asyncio.get_running_loop(), asyncio.Queue()
+
+        async def arrive():
+            with contextlib.closing(writer), contextlib.suppress(OSError):
+                while (item := await travelling.get()) is not None:
+                    await asyncio.sleep(item[0] - loop.time())
+                    writer.write(item[1])
+                    await writer.drain()
+
+        arriving = asyncio.create_task(arrive())
+        with contextlib.suppress(OSError):
+            while data := await reader.read(65536):
+                travelling.put_nowait((loop.time() + 0.05, data))
+        travelling.put_nowait(None)
+        await arriving
+
+
+def port_of(address):
+    return int(address.rpartition(":")[2])
