@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import functools
+import ipaddress
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
@@ -163,3 +164,11 @@ def _annotated(
                     yield from _annotated(child, None if path is None else (*path, name))
             elif keyword not in _DATA_KEYWORDS:
                 yield from _annotated(value, None)
+
+
+def is_loopback(name: str) -> bool:
+    try:
+        address = ipaddress.ip_address(name.strip("[]"))
+    except ValueError:
+        return name == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback

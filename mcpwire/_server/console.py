@@ -1,9 +1,9 @@
 """The method that gives the console its numbers. It exists only while the console is on."""
 
-import ipaddress
 from urllib.parse import urlsplit
 
 from mcpwire._protocol.framing import Object
+from mcpwire._protocol.headers import is_loopback
 from mcpwire._runtime.runtime import Runtimes
 from mcpwire._runtime.source import InsufficientScope, Source
 from mcpwire._runtime.stats import snapshot
@@ -36,12 +36,4 @@ def _is_direct(source: Source) -> bool:
     except ValueError:
         return False
     client, server = scope.get("client") or ("", 0), scope.get("server") or ("", 0)
-    return _is_loopback(client[0]) and _is_loopback(host.hostname or "") and port == server[1]
-
-
-def _is_loopback(name: str) -> bool:
-    try:
-        address = ipaddress.ip_address(name)
-    except ValueError:
-        return name == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+    return is_loopback(client[0]) and is_loopback(host.hostname or "") and port == server[1]

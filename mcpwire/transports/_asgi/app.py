@@ -221,7 +221,7 @@ class App:
         path = route_path(scope) if scope.get("root_path") else scope["path"]
         if driver := self._drivers.get(path.removesuffix("/")):
             return driver.__call__(scope, receive, send)
-        if scope["type"] == "http" and (driver := self._files.get(path or "/")):
+        if (driver := self._files.get(path or "/")) and scope.get("method") in ("GET", "HEAD"):
             custom = self._runtimes.custom_routes
             if not browsers.is_taken(custom, scope, self._path, path or "/"):
                 return driver.__call__(scope, receive, send)
@@ -280,9 +280,7 @@ def mount(
     from starlette.routing import BaseRoute, Route, WebSocketRoute
 
     added: list[BaseRoute] = []
-    drivers = _drivers(runtimes, path, guard)
-    browsers.move_tokens_before_middleware(app, drivers.keys(), route_path)
-    for exact, driver in drivers.items():
+    for exact, driver in _drivers(runtimes, path, guard).items():
         for each in filter(None, (exact, exact + "/")):
             added.append(Route(each, driver, include_in_schema=False))
             if WELL_KNOWN not in each:

@@ -2,10 +2,10 @@
 
 import base64
 import re
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Scope
 
 from mcpwire._protocol.headers import bearer_in
 
@@ -50,33 +50,6 @@ def _decoded(protocol: bytes) -> bytes | None:
     return None if _CONTROL.search(token) else token
 
 
-def move_tokens_before_middleware(
-    app: "Starlette", paths: Collection[str], path_of: Callable[[Scope], str]
-) -> None:
-    """The app's middleware may be what checks the header, and it can be added after the mount."""
-    build = app.build_middleware_stack
-
-    def build_with_tokens() -> ASGIApp:
-        stack = build()
-        return _TokensFirst(stack, paths, path_of) if app.user_middleware else stack
-
-    app.build_middleware_stack = build_with_tokens  # type: ignore[method-assign]
-
-
-class _TokensFirst:
-    def __init__(
-        self, app: ASGIApp, paths: Collection[str], path_of: Callable[[Scope], str]
-    ) -> None:
-        # Instrumentation walks a stack of middleware by this name.
-        self.app = app
-        self._paths, self._path_of = paths, path_of
-
-    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        if scope["type"] == "websocket" and self._path_of(scope).removesuffix("/") in self._paths:
-            move_token(scope)
-        return self.app(scope, receive, send)
-
-
 def is_taken(routes: Iterable["BaseRoute"], scope: Scope, endpoint: str, path: str) -> bool:
     """Whether one of these routes is for `path`, and not merely for every path."""
     endpoint = endpoint.rstrip("/")
@@ -110,13 +83,14 @@ def yielding_routes(app: "Starlette", path: str, drivers: Mapping[str, ASGIApp])
     from starlette.routing import Match, Route
 
     class Yielding(Route):
+        # Not told by its class, since each mount makes its own.
         gives_way = True
 
         def matches(self, scope: Scope) -> tuple[Match, Scope]:
             match, child = super().matches(scope)
-            if match is Match.NONE:
-                return match, child
+            if match is not Match.FULL:
+                return Match.NONE, {}
             theirs = (each for each in app.router.routes if not hasattr(each, "gives_way"))
             return (Match.NONE, {}) if is_taken(theirs, scope, path, self.path) else (match, child)
 
-    return [Yielding(exact, driver, include_in_schema=False) for exact, driver in drivers.items()]
+    return [Yielding(*each, methods=["GET"], include_in_schema=False) for each in drivers.items()]

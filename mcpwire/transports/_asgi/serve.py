@@ -14,6 +14,7 @@ import uvicorn
 from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from mcpwire._protocol import framing
+from mcpwire._protocol.headers import is_loopback
 from mcpwire._runtime import process
 from mcpwire._runtime.handover import leave
 from mcpwire._runtime.port import Port
@@ -22,7 +23,6 @@ from mcpwire._session.settings import Limits
 from mcpwire.transports._asgi import tuning
 from mcpwire.transports._asgi.app import App, Started
 from mcpwire.transports._browser import CONSOLE
-from mcpwire.transports._http.guard import is_loopback
 
 if TYPE_CHECKING:
     from multiprocessing.sharedctypes import Synchronized

@@ -8,7 +8,7 @@ import zlib
 from pathlib import Path
 from urllib.parse import quote
 
-from mcpwire._protocol.codes import INVALID_REQUEST, Refusal
+from mcpwire._protocol.codes import Refusal
 from mcpwire._session.settings import Settings
 from mcpwire.transports import _http
 from mcpwire.transports._http import HttpRequest, Response, guard
@@ -60,9 +60,6 @@ class Files:
     async def answer(self, request: HttpRequest) -> Response:
         try:
             guard.check(request, self._settings)
-            if request.method not in ("GET", "HEAD"):
-                allowed = [(b"allow", b"GET, HEAD")]
-                raise Refusal(405, INVALID_REQUEST, "This is a file, for GET", headers=allowed)
         except Refusal as error:
             return _http.refusal(error)
         if (name := (_CLIENT | _CONSOLE).get(request.suffix)) is None:

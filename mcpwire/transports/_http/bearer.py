@@ -7,12 +7,12 @@ from urllib.parse import quote, urlsplit
 from mcpwire._log import logger
 from mcpwire._protocol.codes import FORBIDDEN, Refusal, unavailable
 from mcpwire._protocol.framing import Object
-from mcpwire._protocol.headers import bearer_in
+from mcpwire._protocol.headers import bearer_in, is_loopback
 from mcpwire._runtime.source import InsufficientScope
 from mcpwire._session.settings import Settings
 from mcpwire.auth import AccessToken, TokenVerifier
 from mcpwire.transports._http import HeaderList, HttpRequest
-from mcpwire.transports._http.guard import is_loopback, without_port
+from mcpwire.transports._http.guard import without_port
 
 WELL_KNOWN = "/.well-known/oauth-protected-resource"
 

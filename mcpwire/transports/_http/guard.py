@@ -1,11 +1,10 @@
 """Refuses requests from foreign pages, and answers the preflights of allowed ones."""
 
 import functools
-import ipaddress
 from fnmatch import fnmatchcase
 
 from mcpwire._protocol.codes import FORBIDDEN, Refusal, quoted
-from mcpwire._protocol.headers import Headers
+from mcpwire._protocol.headers import Headers, is_loopback
 from mcpwire._session.settings import Settings
 from mcpwire.transports._http import HeaderList, HttpRequest
 
@@ -14,14 +13,6 @@ _ALLOWED = (
     b"Accept, Authorization, Content-Type, Last-Event-ID, "
     b"MCP-Protocol-Version, Mcp-Session-Id, Mcp-Method, Mcp-Name"
 )
-
-
-def is_loopback(name: str) -> bool:
-    try:
-        address = ipaddress.ip_address(name.strip("[]"))
-    except ValueError:
-        return name == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def without_port(authority: str) -> str:

@@ -6,8 +6,10 @@ const META = "io.modelcontextprotocol/";
 // Ends the reason for closing a socket on which every request that ran has had its reply.
 const NONE_CUT = "; unanswered requests did not run";
 const LIMIT_EXCEEDED = -31001, UNAVAILABLE = -31002, FORBIDDEN = -31003;
-const METHOD_NOT_FOUND = -32601, INTERNAL_ERROR = -32603, UNSUPPORTED_VERSION = -32022, EVENTS_EXHAUSTED = -32025;
+const INTERNAL_ERROR = -32603, UNSUPPORTED_VERSION = -32022, EVENTS_EXHAUSTED = -32025;
 const TRANSIENT = [LIMIT_EXCEEDED, UNAVAILABLE, INTERNAL_ERROR, EVENTS_EXHAUSTED];
+// The ways in which a server that has only sessions refuses a stateless request.
+const NOT_UNDERSTOOD = [-32600, -32601, -32602, UNSUPPORTED_VERSION];
 const TASK_CANCELLED = { code: -31004, message: "The task was cancelled" };
 // In milliseconds.
 const FIRST_DELAY = 250, LONGEST_DELAY = 10_000, STEADY = 10_000, PATIENCE = 30_000, QUIET = 15_000;
@@ -98,7 +100,6 @@ class Link {
   #lastId = 0;
   #timer;
   #silences = 0;
-  #unsent = 0;
   #onRetired;
   isRetired = false;
   retired = new Promise((resolve) => (this.#onRetired = resolve));
@@ -125,9 +126,7 @@ class Link {
 
   // A page sees no WebSocket pings, so only an answer shows that a quiet socket still works.
   #checkPulse() {
-    const unsent = this.#socket.bufferedAmount, isUploading = unsent > 0 && unsent < this.#unsent;
-    this.#unsent = unsent;
-    if (!isUploading && ++this.#silences > 2) this.#end("The server does not answer");
+    if (++this.#silences > 2) this.#end("The server does not answer");
     else if (this.#silences > 1) this.#write({ id: 0, method: "ping" });
   }
 
@@ -272,8 +271,8 @@ class Client {
     const link = new Link(this.#url, token, signal);
     if (!(await link.opened)) return diagnose(this.#url, token, signal);
     const refusal = await link.send("server/discover", {}).then(() => null, (error) => error);
-    if ([UNSUPPORTED_VERSION, METHOD_NOT_FOUND].includes(refusal?.code)) {
-      const message = `This client needs MCP revision ${REVISION}, which the server does not offer`;
+    if (NOT_UNDERSTOOD.includes(refusal?.code)) {
+      const message = `This client needs MCP revision ${REVISION}, which the server does not offer: ${refusal.message}`;
       throw new MCPError({ code: UNSUPPORTED_VERSION, message, data: refusal.data, ran: false });
     }
     if (!link.isRetired) {
@@ -422,8 +421,13 @@ class Client {
       const contents = await this.read(uri, { signal: running });
       if (!running.aborted) tell(onValue, contents);
     });
-    // The first read follows the acknowledgement, which leaves no gap for a change to fall into.
-    this.listen({ resourceSubscriptions: [uri] }, refresh, { signal: wanted, onError });
+    const hear = (method, { error }) => {
+      // The first read follows the acknowledgement, which leaves no gap for a change to fall into.
+      if (method !== "notifications/mcpwire/subscription_ended") return void refresh();
+      stop.abort();
+      tell(onError, Object.assign(new MCPError(error), { ended: true }));
+    };
+    this.listen({ resourceSubscriptions: [uri] }, hear, { signal: wanted, onError });
     return () => stop.abort();
   }
 

@@ -110,7 +110,11 @@ class Panel {
     return this.#add(label, (values) => {
       const signal = this.#begin("Following", "Stop", "Stopped");
       this.node.classList.add("live");
-      start(values, { signal, onError: (error) => (this.problem.textContent = error.message) });
+      const onError = (error) => {
+        this.problem.textContent = error.message;
+        if (error.ended) this.end("Ended by the server");
+      };
+      start(values, { signal, onError });
     });
   }
 

@@ -23,7 +23,7 @@ const CHARTS = [
   ["Subscriptions", "subscriptions"],
   ["Calls in flight", "calls_in_flight"],
   ["Tasks", "tasks"],
-  ["Loop lag", "lag_seconds", milliseconds, 0.01],
+  ["Subscriber lag", "lag_seconds", milliseconds, 0.01],
   ["Queued", "queued_bytes", bytes, 1024],
   ["Drops", "drops"],
   ["Refusals", "refusals"],
