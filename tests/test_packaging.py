@@ -26,6 +26,8 @@ def test_a_wheel_built_from_a_git_url_works_in_a_bare_environment(tmp_path):
     [wheel] = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert "mcpwire/py.typed" in archive.namelist()
+        static = (ROOT / "mcpwire/transports/_browser/static").iterdir()
+        assert {file.relative_to(ROOT).as_posix() for file in static} <= set(archive.namelist())
 
     run(sys.executable, "-m", "venv", "--without-pip", "bare", cwd=tmp_path)
     run(*pip, "--python", "bare", "install", "--no-compile", wheel, cwd=tmp_path)

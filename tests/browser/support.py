@@ -51,13 +51,12 @@ def serve(source, *flags, **options):
 
 
 @contextlib.contextmanager
-def nginx(first, second, without=()):
-    """The deployment page's configuration, less the lines that name something in `without`."""
+def nginx(first, second):
+    """The deployment page's configuration, with only its addresses changed."""
     page, port = (ROOT / "docs/deployment.md").read_text(), free_port()
     site = re.search(r"```nginx\n(.*?)```", page, re.DOTALL)[1]
     site = site.replace("127.0.0.1:8001", first).replace("127.0.0.1:8002", second)
     site = site.replace("listen 8080", f"listen 127.0.0.1:{port}")
-    site = "\n".join(line for line in site.splitlines() if not any(w in line for w in without))
     kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     paths = "".join(f"{kind}_temp_path {kind};" for kind in kinds)
     with tempfile.TemporaryDirectory() as folder:
@@ -93,3 +92,27 @@ class Distant(Proxy):
 
 def port_of(address):
     return int(address.rpartition(":")[2])
+
+
+async def entry(page, label, /, **values):
+    """Opens one of the console's entries, and fills its form."""
+    name = page.locator("summary code").get_by_text(label, exact=True)
+    await name.click()
+    opened = page.locator(".entry").filter(has=name)
+    for field, value in values.items():
+        await opened.get_by_label(field).fill(value)
+    return opened
+
+
+async def press(place, button):
+    await place.get_by_role("button", name=button, exact=True).click()
+    return place
+
+
+def chart(page, label):
+    return page.locator(".chart").filter(has_text=label).locator("strong")
+
+
+async def sign_in(page, token):
+    await page.get_by_label("Bearer token").fill(token)
+    await press(page, "Sign in")

@@ -3,15 +3,18 @@
 import asyncio
 import contextlib
 import json
+import re
 
 import pytest
+from playwright.async_api import expect
 from pydantic import BaseModel
+from starlette.responses import HTMLResponse
 
 from mcpwire import Limits, MCPError, RateLimitError
 from tests.browser.app import TOKEN, Tokens, build
-from tests.browser.support import Distant, frames_of, load_client, port_of
+from tests.browser.support import Distant, frames_of, load_client, port_of, press, serve
 from tests.client.network import Proxy
-from tests.support import serving, until
+from tests.support import ROOT, serving, until
 
 pytestmark = pytest.mark.anyio
 
@@ -115,8 +118,8 @@ async def test_progress_and_questions_reach_the_page(page, tool):
 
 @pytest.mark.parametrize("tool", ["hold", "hold_as_task"])
 async def test_an_abort_cancels_the_call_on_the_server(page, tool):
-    call = """(tool) => { const stop = new AbortController();
-      return failure(mcp.call(tool, {}, { signal: stop.signal, onProgress: () => stop.abort() })) }"""
+    call = """(tool) => { const stop = new AbortController(), { signal } = stop;
+      return failure(mcp.call(tool, {}, { signal, onProgress: () => stop.abort() })) }"""
     async with connected(page, server := build()):
         assert (await page.evaluate(call, tool))["name"] == "AbortError"
         await until(lambda: server.runs["cancelled"])
@@ -218,7 +221,7 @@ async def test_a_refused_subscription_is_reported_and_waits_for_the_next_socket(
     await page.clock.install()
 
     @server.on_subscribe
-    async def second_time(uri):
+    async def second_time(uri, ctx):
         asked.append(uri)
         return len(asked) > 1
 
@@ -287,3 +290,15 @@ async def test_a_page_of_another_origin_loads_the_client_and_learns_of_a_refusal
         await page.goto(f"http://{home}/mcp/blank")
         assert await page.evaluate(script, [f"http://{api}/mcp/client.js", TOKEN]) == "open"
         assert await page.evaluate(script, [f"http://{api}/mcp/client.js", "x"]) == "unauthorized"
+
+
+async def test_the_page_in_the_manual_works(page):
+    html = re.search(r"```html\n(.*?)```", (ROOT / "docs/browsers.md").read_text(), re.DOTALL)[1]
+    page.on("dialog", lambda dialog: dialog.accept())
+    with serve("examples/ticker.py") as ticker:
+        site = HTMLResponse(html.replace("127.0.0.1:8000", ticker.address))
+        async with serving(site, lifespan="off") as address:
+            await page.goto(f"http://{address}/")
+            await expect(page.locator("#price")).to_have_text(re.compile(r"\d"))
+            await press(page, "Buy 5")
+            await expect(page.locator("#trade")).to_have_text("5 bought")

@@ -9,12 +9,13 @@ import subprocess
 import sys
 
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from mcpwire import Client
+from tests.browser.support import Distant, chromium
 from tests.deployment.conftest import cluster  # noqa: F401
 from tests.examples.launch import EXAMPLES, by_cli, data, failure
-from tests.support import MCPWIRE, PATIENCE, environment, launched, need
+from tests.support import MCPWIRE, PATIENCE, environment, launched
 
 pytestmark = pytest.mark.anyio
 
@@ -44,12 +45,7 @@ def agent(running, tenant):
 
 @pytest.fixture
 async def browser():
-    expect.set_options(timeout=PATIENCE * 1000)
-    chromium = need("chromium")
-    async with (
-        async_playwright() as playwright,
-        await playwright.chromium.launch(executable_path=chromium) as browser,
-    ):
+    async with chromium() as browser:
         yield browser
 
 
@@ -103,6 +99,28 @@ async def test_the_page_follows_the_board_live_and_shows_text_as_text(browser):
         await page.set_viewport_size({"width": 360, "height": 740})
         assert await page.evaluate("document.documentElement.scrollWidth") == 360
         assert (await page.request.post(f"{page.url}webhook", data={"name": "x"})).status == 422
+
+
+async def test_the_page_keeps_up_with_20_updates_a_second_over_a_100_ms_round_trip(browser):
+    with webapp() as running:
+        async with Distant([running.port]) as distant, agent(running, "acme") as acme:
+            page = await visit(browser, distant)
+            await sign_in(page, "acme")
+            shown, sent = set(), 0
+
+            async def report():
+                nonlocal sent
+                service = {"name": "api", "status": "up", "message": str(sent := sent + 1)}
+                await data(acme, "report_status", service=service)
+
+            async def look():
+                shown.update(await page.locator("#services p").all_inner_texts())
+
+            # The updates do not pause until the page has shown ten of them.
+            while len(shown) < 10:
+                assert sent < 100, shown
+                await asyncio.gather(report(), look(), asyncio.sleep(0.05))
+            await expect(page.locator("#services p")).to_have_text(str(sent))
 
 
 async def test_a_page_neither_shows_nor_hears_another_tenant(browser):
