@@ -216,23 +216,21 @@ async def test_a_read_that_fails_is_reported_and_made_again(page):
         assert await page.evaluate("errors.map((each) => each.data)") == [{"retryAfter": 1}]
 
 
-async def test_a_refused_subscription_is_reported_and_waits_for_the_next_socket(page):
+async def test_a_refused_subscription_is_reported_and_not_made_again(page):
     server, asked = build(), []
-    await page.clock.install()
 
     @server.on_subscribe
-    async def second_time(uri, ctx):
+    async def refuse(uri, ctx):
         asked.append(uri)
-        return len(asked) > 1
+        return False
 
     async with connected(page, server, through=Proxy) as proxy:
         await page.evaluate(FOLLOW)
-        await page.wait_for_function("errors[0]?.code === -31003")
-        await page.clock.run_for(14_000)
+        await page.wait_for_function("errors[0]?.code === -31003 && errors[0].ended")
+        proxy.cut()
+        await page.wait_for_function("states.length === 3")
         await page.evaluate("mcp.call('pid')")
         assert len(asked) == 1
-        proxy.cut()
-        await page.wait_for_function("seen.length")
 
 
 async def test_stopping_and_closing_leave_nothing_on_the_server(page):

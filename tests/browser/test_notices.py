@@ -13,7 +13,7 @@ pytestmark = pytest.mark.anyio
 
 FOLLOW = "void mcp.follow('value://a', ([{ text }]) => seen.push(+text), { onError })"
 ENDED = "notifications/mcpwire/subscription_ended"
-LOST = {"code": -31003, "message": "No longer yours", "data": {"reason": "revoked"}}
+LOST = {"code": -31003, "message": "No longer yours", "data": {"uri": "value://a"}}
 
 
 class Between:

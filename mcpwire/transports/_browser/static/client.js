@@ -30,8 +30,8 @@ class Lost extends MCPError {
   }
 }
 
-const isTransient = (error) => TRANSIENT.includes(error.code) || hasExpired(error);
-const hasExpired = (error) => error.data?.reason === "token_expired";
+const isTransient = (error) => TRANSIENT.includes(error.code) || needsToken(error);
+const needsToken = (error) => ["token_expired", "revoked"].includes(error.data?.reason);
 const anyOf = (...signals) => AbortSignal.any(signals.filter(Boolean));
 
 function meta(canAnswer) {
@@ -170,7 +170,7 @@ class Link {
       const failure = new MCPError(error);
       this.#take(id)?.reject(failure);
       // This worker is going away, or needs a new token. Either takes a new socket.
-      if (!failure.mayHaveRun && (error.code === UNAVAILABLE || hasExpired(error))) this.retire(failure);
+      if (!failure.mayHaveRun && (error.code === UNAVAILABLE || needsToken(error))) this.retire(failure);
     } else {
       this.#take(id)?.resolve(result);
     }
@@ -385,7 +385,7 @@ class Client {
     }
   }
 
-  // Runs `attempt(link, signal, confirm)` again whenever it ends. Returns what stops it.
+  // Runs `attempt(link, signal, confirm)` again whenever it ends, until it is refused. Returns what stops it.
   #persist({ signal, onError = reportError }, attempt) {
     const stop = new AbortController(), wanted = anyOf(signal, stop.signal);
     const running = anyOf(wanted, this.#life.signal), backoff = new Backoff();
@@ -394,10 +394,10 @@ class Client {
         const link = await this.#connected(running);
         const error = await attempt(link, running, () => backoff.connected()).catch((error) => error);
         running.throwIfAborted();
-        if (error && !(error instanceof Lost) && !link.isRetired) tell(onError, error);
-        // A refusal stands for this socket. The next may have another token, or other code behind it.
-        if (error && !isTransient(error)) await race(() => link.retired, running);
-        else if (!link.isRetired) await backoff.wait(running, error);
+        if (error && !isTransient(error)) throw Object.assign(error, { ended: true });
+        if (link.isRetired) continue;
+        if (error && !(error instanceof Lost)) tell(onError, error);
+        await backoff.wait(running, error);
       }
     };
     run().catch((error) => wanted.aborted || error instanceof Lost || tell(onError, error));
@@ -421,13 +421,14 @@ class Client {
       const contents = await this.read(uri, { signal: running });
       if (!running.aborted) tell(onValue, contents);
     });
-    const hear = (method, { error }) => {
-      // The first read follows the acknowledgement, which leaves no gap for a change to fall into.
-      if (method !== "notifications/mcpwire/subscription_ended") return void refresh();
-      stop.abort();
-      tell(onError, Object.assign(new MCPError(error), { ended: true }));
+    const fail = (error) => {
+      if (error.ended) stop.abort();
+      tell(onError, error);
     };
-    this.listen({ resourceSubscriptions: [uri] }, hear, { signal: wanted, onError });
+    // The first read follows the acknowledgement, which leaves no gap for a change to fall into.
+    const hear = (method, { error }) =>
+      method.endsWith("/subscription_ended") ? fail(Object.assign(new MCPError(error), { ended: true })) : refresh();
+    this.listen({ resourceSubscriptions: [uri] }, hear, { signal: wanted, onError: fail });
     return () => stop.abort();
   }
 
