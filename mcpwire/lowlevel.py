@@ -16,7 +16,7 @@ from mcpwire import types
 from mcpwire._front import porting
 from mcpwire._front.base import BaseServer, ServerOptions
 from mcpwire._front.registry import F, Part
-from mcpwire._protocol.codes import bad_params, quoted
+from mcpwire._protocol.codes import bad_params, quoted, unavailable
 from mcpwire._protocol.framing import Object, from_model, present
 from mcpwire._protocol.headers import check_mirrors, find_mirrors
 from mcpwire._protocol.methods import LISTS, METHODS
@@ -198,6 +198,13 @@ class _ListedTool:
 
 class _Table(Handlers):
     on_unsubscribe: _Run | None = None
+    counts_subscribers = False
+
+    async def admit_again(self, uri: str, request: Request) -> bool:
+        if self.counts_subscribers:
+            await self.placement.run_guards(request)
+            raise unavailable("The subscription handler would take a check for a subscription")
+        return await self.admit(uri, request)
 
     async def complete(self, request: Request) -> Object:
         return await self.in_context(super().complete, request)
@@ -378,6 +385,7 @@ class Server(BaseServer):
                 await self._table.in_context(lambda _: run(request, _url(uri)), request)
 
             self._table.subscription_hooks.append((hook, OPEN))
+            self._table.counts_subscribers = True
             return function
 
         return register

@@ -12,8 +12,10 @@ class Op(StrEnum):
     """Workers of two releases run side by side, so a name and its fields never change."""
 
     # Broadcast. A process ignores one that it does not know.
-    UPDATED = "updated"  # topics, all: these resources or lists changed
+    UPDATED = "updated"  # topics, all, parents (by topic; optional): these changed
     NOTIFY = "notify"  # data: a notification for every session
+    NOTIFY_ONE = "notify_one"  # data, subject: one for that subject's sessions
+    REVOKED = "revoked"  # subjects: each, with the Unix time at which it was revoked
     CHANGED = "changed"  # session, changes: fields of a session's record changed
     DELETED = "deleted"  # session: it has ended
     CANCEL = "cancel"  # session, id: cancel this call, wherever it runs
@@ -46,7 +48,7 @@ class Bus(ABC):
         self.listeners: dict[Op, Callable[[Object], None]] = {}
         self.responders: dict[Op, Callable[[Object], Awaitable[Object]]] = {}
         # Called when broadcasts may have been missed.
-        self.on_resync: list[Callable[[], None]] = []
+        self.on_resync: list[Callable[[], object]] = []
 
     @abstractmethod
     async def broadcast(self, op: Op, payload: Object) -> None:

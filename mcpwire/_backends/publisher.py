@@ -7,6 +7,7 @@ import os
 import secrets
 import threading
 import time
+from collections.abc import Collection
 
 from redis import RedisError
 
@@ -33,22 +34,31 @@ class Publisher:
     def _reset(self) -> None:
         self.origin = secrets.token_hex(6)
         self._changed = threading.Condition()
-        self._topics: set[str] = set()
+        # Each with its parents.
+        self._topics: dict[str, Collection[str]] = {}
         self._everything = False
         self._published = self._sent = self._given_up = 0
         self._sending = False
         self._failure: Exception | None = None
 
-    def publish(self, topic: str) -> None:
+    def publish(self, topic: str | None, parents: Collection[str] = ()) -> None:
+        """None stands for everything."""
         with self._changed:
             if len(self._topics) >= _MAX_BACKLOG:
-                self._topics, self._everything = set(), True
-            self._topics.add(topic)
+                self._topics, self._everything = {}, True
+            if topic is None:
+                self._everything = True
+            else:
+                self._add(topic, parents)
             self._published += 1
             if not self._sending:
                 self._sending = True
                 threading.Thread(target=self._send, name="mcpwire-redis", daemon=True).start()
             self._changed.notify_all()
+
+    def _add(self, topic: str, parents: Collection[str]) -> None:
+        earlier = self._topics.get(topic)
+        self._topics[topic] = {*earlier, *parents} if earlier else parents
 
     def flush(self, timeout: float) -> None:
         with self._changed:
@@ -79,14 +89,18 @@ class Publisher:
     def _send(self) -> None:
         while True:
             with self._changed:
-                if not self._changed.wait_for(lambda: self._topics, _IDLE_SECONDS):
+                if not self._changed.wait_for(
+                    lambda: self._topics or self._everything, _IDLE_SECONDS
+                ):
                     with contextlib.suppress(RedisError):
                         self._redis.connection_pool.disconnect()
                     self._sending = False
                     return
                 topics, everything, goal = self._topics, self._everything, self._published
-                self._topics, self._everything = set(), False
-            payload = {"topics": [*topics], "all": everything}
+                self._topics, self._everything = {}, False
+            payload: dict[str, object] = {"topics": [*topics], "all": everything}
+            if parents := {topic: [*each] for topic, each in topics.items() if each}:
+                payload["parents"] = parents
             try:
                 self._redis.publish(self._channel, bus_message(Op.UPDATED, self.origin, payload))
             except Exception as error:
@@ -94,7 +108,8 @@ class Publisher:
                     logger.warning("Updates will be sent when Redis is back: %s", error)
                 with self._changed:
                     self._failure = error
-                    self._topics |= topics
+                    for topic, each in topics.items():
+                        self._add(topic, each)
                     self._everything |= everything
                 time.sleep(0.25)
             else:

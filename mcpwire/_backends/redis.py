@@ -48,6 +48,7 @@ class Names:
         # Channels, unlike keys, are common to all of a Redis server's databases.
         self._channels = f"{self._keys}:db{pool.connection_kwargs.get('db', 0)}"
         self.secret = f"{self._keys}:secret"
+        self.revoked = f"{self._keys}:revoked"
         self.everyone = f"{self._channels}:all"
 
     def session(self, session_id: str) -> str:

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import secrets
 import shlex
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 
 from mcpwire._bridge.events import as_own_webhook, relay_stream, usable_modes
 from mcpwire._bridge.pool import Pool, capabilities_of, passable
@@ -113,9 +113,9 @@ class Bridge(Handlers):
             self.methods.pop("resources/subscribe", None)
             self.methods.pop("resources/unsubscribe", None)
 
-    def _changed(self, topic: str) -> None:
+    def _changed(self, topic: str, parents: Sequence[str]) -> None:
         self._mirrors.pop(topic.removeprefix("notifications/").removesuffix("_changed"), None)
-        self.runtimes.publish_here(topic)
+        self.runtimes.publish_here(topic, parents)
 
     async def admit(self, uri: str, request: Request) -> bool:
         # From then on the watcher holds it, unless the request is refused after all.

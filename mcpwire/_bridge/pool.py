@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import AsyncIterator, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from mcpwire._bridge.upstream import Relay, Upstream
+from mcpwire._bridge.upstream import Publish, Relay, Upstream
 from mcpwire._client.endpoint import Endpoint
 from mcpwire._client.link import Link
 from mcpwire._client.remote import Remote
@@ -72,9 +72,7 @@ class _Need:
 class Pool:
     link: Link
 
-    def __init__(
-        self, endpoint: Endpoint, mode: str, limit: int | None, publish: Callable[[str], None]
-    ) -> None:
+    def __init__(self, endpoint: Endpoint, mode: str, limit: int | None, publish: Publish) -> None:
         self.upstreams: list[Upstream] = []
         self._endpoint = endpoint
         self._limit = limit

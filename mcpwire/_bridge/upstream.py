@@ -5,8 +5,8 @@ import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
 
 from mcpwire._client.failures import is_denial
 from mcpwire._client.follow import Follower
@@ -24,6 +24,9 @@ from mcpwire._server.asking import ask
 from mcpwire._server.request import Request
 from mcpwire.auth import StaticToken
 from mcpwire.errors import MCPError, ToolError
+
+# Takes a topic that has changed, and its parents.
+Publish: TypeAlias = Callable[[str, Sequence[str]], None]
 
 _FOLLOW_AGAIN_SECONDS = 5
 
@@ -125,7 +128,7 @@ class Upstream(Ear):
     So calls that may cause one take the floor, which one client holds at a time.
     """
 
-    def __init__(self, remote: Remote, publish: Callable[[str], None]) -> None:
+    def __init__(self, remote: Remote, publish: Publish) -> None:
         self.remote = remote
         remote.ear = self
         # Which clients it serves. None until the first of them arrives.
@@ -186,7 +189,7 @@ class Upstream(Ear):
         follower = self.followers.get(topic)
         if follower is None or follower.error is not None:
             follower = self.followers[topic] = self.remote.follow(topic)
-            follower.on_change = lambda _: self._publish(topic)
+            follower.on_change = lambda uri: self._publish(uri, [topic])
             follower.on_end = functools.partial(self._ended, topic, follower)
         return follower
 
@@ -198,7 +201,7 @@ class Upstream(Ear):
         if follower.was_confirmed:
             logger.warning("Cannot follow %s any more: %s", topic, follower.error)
             # Its subscribers then read it, and so learn of the refusal.
-            self._publish(topic)
+            self._publish(topic, ())
         loop = asyncio.get_running_loop()
         loop.call_later(_FOLLOW_AGAIN_SECONDS, self._follow_again, topic, follower)
 

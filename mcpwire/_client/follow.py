@@ -12,7 +12,16 @@ from mcpwire._client.link import Ear, Link
 from mcpwire._log import logger
 from mcpwire._protocol import codes
 from mcpwire._protocol.framing import Object
-from mcpwire._protocol.topics import ACKNOWLEDGED, STATELESS_LIST_TOPICS, UPDATED, is_uri
+from mcpwire._protocol.topics import (
+    ACKNOWLEDGED,
+    ENDED,
+    PARENTS_KEY,
+    STATELESS_LIST_TOPICS,
+    UPDATED,
+    is_uri,
+    key_of,
+)
+from mcpwire._session.peer import read_error
 from mcpwire.errors import ConnectionClosedError, MCPError
 
 _FILTERS = {topic: f"{kind}ListChanged" for kind, topic in STATELESS_LIST_TOPICS.items()}
@@ -27,31 +36,45 @@ class Followers:
     """Routes a session's notices, which name no subscription."""
 
     def __init__(self) -> None:
-        self.by_topic: dict[str, set[Follower]] = {}
+        # By a topic's key: each of its followers, and how that one spells it.
+        self.by_key: dict[str, dict[Follower, str]] = {}
         # Each unsubscription under way. On HTTP it could overtake a new subscription, and end it.
         self.leaving: dict[str, asyncio.Task[None]] = {}
         self._room = asyncio.Semaphore(_MOST_LEAVING)
 
     def notified(self, method: str, params: Object) -> bool:
-        topic = str(params.get("uri")) if method == UPDATED else method
-        key = topic if topic in self.by_topic or method != UPDATED else self._followed_as(topic)
-        for follower in self.by_topic.get(key, ()):
-            follower.changed(topic if key in topic else key)
-        return key in self.by_topic
+        topic = str(params.get("uri")) if method in (UPDATED, ENDED) else method
+        meta, own = params.get("_meta"), self.of(topic)
+        parents = meta.get(PARENTS_KEY) if method == UPDATED and type(meta) is dict else None
+        if type(parents) is not list:
+            parents = [self._followed_as(topic)] if method == UPDATED and not own else []
+        for follower, spelling in own.items():
+            if method == ENDED:
+                follower.end(read_error(params))
+            else:
+                follower.changed(spelling)
+        above = {each: it for parent in parents for each, it in self.of(str(parent)).items()}
+        for follower in above.keys() - own:
+            is_same = unquote(above[follower]) == unquote(topic)
+            follower.changed(above[follower] if is_same else topic)
+        return bool(own or above)
+
+    def of(self, topic: str) -> "dict[Follower, str]":
+        return dict(self.by_key.get(key_of(topic), {}))
 
     def _followed_as(self, uri: str) -> str:
-        """A notice may name something below what was subscribed to, or spell it otherwise."""
-        key = uri
-        while key not in self.by_topic and "/" in key:
+        """Another server may name something below what was subscribed to, or escape more of it."""
+        key = key_of(uri)
+        while key not in self.by_key and "/" in key:
             key = key[:-1] if key.endswith("/") else key[: key.rindex("/") + 1]
-        if key in self.by_topic:
+        if key in self.by_key:
             return key
         plain = unquote(uri)
-        return next((each for each in self.by_topic if unquote(each) == plain), uri)
+        return next((each for each in self.by_key if unquote(each) == plain), uri)
 
     @property
     def _all(self) -> "set[Follower]":
-        return {follower for group in self.by_topic.values() for follower in group}
+        return {follower for group in self.by_key.values() for follower in group}
 
     def gap(self) -> None:
         for follower in self._all:
@@ -74,11 +97,11 @@ class Followers:
                 # It may yet arrive, so only a new session is safe from it.
                 link.lost.set()
             finally:
-                del self.leaving[topic]
+                del self.leaving[key]
 
-        if topic not in self.leaving:
-            self.leaving[topic] = asyncio.create_task(unsubscribe())
-        return self.leaving[topic]
+        if (key := key_of(topic)) not in self.leaving:
+            self.leaving[key] = asyncio.create_task(unsubscribe())
+        return self.leaving[key]
 
 
 class Follower(Ear):
@@ -101,7 +124,7 @@ class Follower(Ear):
         # The topics that a gap is about to announce.
         self._missed: dict[str, None] = {}
         for topic in topics:
-            followers.by_topic.setdefault(topic, set()).add(self)
+            followers.by_key.setdefault(key_of(topic), {})[self] = topic
         self._task = asyncio.create_task(self._keep())
 
     async def established(self) -> None:
@@ -127,11 +150,11 @@ class Follower(Ear):
     def end(self, error: Exception) -> "asyncio.Task[None]":
         if self.error is None:
             self.error = error
-            for topic in self.topics:
-                group = self._followers.by_topic[topic]
-                group.discard(self)
+            for key in set(map(key_of, self.topics)):
+                group = self._followers.by_key[key]
+                del group[self]
                 if not group:
-                    del self._followers.by_topic[topic]
+                    del self._followers.by_key[key]
             self._task.cancel()
             self._settled.set()
             self.on_end()
@@ -140,7 +163,7 @@ class Follower(Ear):
     async def aclose(self) -> None:
         await asyncio.wait([self.end(ConnectionClosedError("The subscription is closed"))])
         link, followers = self._remote.current, self._followers
-        unwanted = [each for each in self.topics if is_uri(each) and each not in followers.by_topic]
+        unwanted = [each for each in self.topics if is_uri(each) and not followers.of(each)]
         if link and not link.revision.stateless and unwanted:
             leaving = [followers.leave(topic, link) for topic in unwanted]
             await asyncio.wait(leaving, timeout=_PARTING_SECONDS)
@@ -187,7 +210,7 @@ class Follower(Ear):
         if not await link.open_push():
             raise self._unsupported()
         for uri in filter(is_uri, self.topics):
-            if (leaving := self._followers.leaving.get(uri)) is not None:
+            if (leaving := self._followers.leaving.get(key_of(uri))) is not None:
                 await asyncio.wait([leaving])
             await link.call("resources/subscribe", {"uri": uri})
         self._confirmed()
@@ -206,6 +229,8 @@ class Follower(Ear):
     def notified(self, method: str, params: Object) -> None:
         if method == ACKNOWLEDGED:
             self._acknowledged(params.get("notifications"))
+        elif method == ENDED:
+            self.end(read_error(params))
         elif method in (UPDATED, self.topics[0]):
             self.changed(str(params.get("uri", self.topics[0])))
 

@@ -155,6 +155,9 @@ class Events:
         self._store(*self._encode(event, event_id, when))
 
     def _store(self, kind: EventKind, body: bytes) -> None:
+        for runtime in self._runtimes.all:
+            # Whoever hears of it must not join a shared read from before it.
+            runtime.hub.latest = object()
         if self._is_in_redis(kind):
             self._writer.append(kind.key, body)
         elif isinstance(kind.log, MemoryLog):

@@ -1,8 +1,6 @@
 """`events/stream`: a subscriber whose events go out as notifications of its request."""
 
 import asyncio
-import contextlib
-import copy
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
@@ -10,8 +8,9 @@ from mcpwire._events.kinds import EventKind, Occurrence, Selection
 from mcpwire._events.requests import cursor_in, max_age_in, number_in, staying_open, tag_of
 from mcpwire._events.tail import Subscriber, Tail
 from mcpwire._protocol import events, framing
+from mcpwire._protocol.codes import Refusal
 from mcpwire._protocol.framing import Object
-from mcpwire._protocol.headers import bearer_in
+from mcpwire._runtime.rechecks import verify_again
 from mcpwire._runtime.tally import Reading
 from mcpwire._server.request import Request
 from mcpwire.errors import MCPError
@@ -36,6 +35,7 @@ class Stream(Subscriber):
     ) -> None:
         super().__init__(tail, selection, cursor)
         self._outbox, self._session = request.channel.outbox, request.channel.session
+        self.call = request.channel.call
         self._loop = request.runtime.loop
         self._ending = ending
         self._replaced: asyncio.Future[None] = self._loop.create_future()
@@ -150,16 +150,9 @@ async def _recheck(subscriber: Stream, request: Request, admit: Admit) -> None:
 
 
 async def _verify_again(request: Request) -> None:
-    """The caller may have been shut out, or may have other scopes and claims by now."""
-    # A WebSocket's requests share their source.
-    source, verifier = copy.copy(request.source), request.runtime.settings.verifier
-    if (token := source.token) is not None and verifier is not None and not source.vouched:
-        # A verifier that is down has revoked nothing.
-        with contextlib.suppress(Exception):
-            token = await verifier.verify_token(bearer_in(source.headers))
-        if token is None:
-            raise MCPError(events.FORBIDDEN, "The token is no longer valid")
-        source.identify(request.runtime.settings.with_short_scopes(token))
-    if source.still_welcome is not None and not await source.still_welcome(source):
-        raise MCPError(events.FORBIDDEN, "The app no longer lets this caller in")
+    source = request.channel.call.source
+    try:
+        await verify_again(source, request.runtime.settings)
+    except Refusal as refusal:
+        raise MCPError(events.FORBIDDEN, refusal.message) from None
     request.source, request.caller, request.memory = source, source.caller, None

@@ -56,6 +56,7 @@ class ServerOptions(TypedDict, total=False):
     stateless_http: bool
     run_tasks: bool
     console: bool
+    revisions: Sequence[str]
 
 
 class BaseServer(Registry):

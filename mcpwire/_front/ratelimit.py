@@ -11,6 +11,7 @@ from mcpwire._runtime.runtime import Runtime
 from mcpwire._server.context import Context, own_request_of
 from mcpwire._server.definition import CallNext
 from mcpwire._server.hooks import Hook
+from mcpwire._server.judging import Check
 from mcpwire._server.sealing import fingerprint
 from mcpwire._session.settings import Settings, as_tuple
 from mcpwire.errors import MCPError, RateLimitError
@@ -49,9 +50,9 @@ class RateLimit:
         self._numbers: dict[Settings, int] = {}
 
     async def __call__(self, ctx: Context[Any], call_next: CallNext) -> Object:
-        # A task was counted when it was asked for.
-        if ctx.method in self._methods and ctx.task_id is None:
-            request = own_request_of(ctx)
+        # A task was counted when it was asked for, and so was a subscription that is checked again.
+        is_new = ctx.method in self._methods and ctx.task_id is None
+        if is_new and not isinstance((request := own_request_of(ctx)).channel, Check):
             who = request.counted_as if self._key is None else await self._key(request)
             if who is not None:
                 number = self._numbers.get(request.runtime.settings)

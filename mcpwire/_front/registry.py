@@ -3,21 +3,28 @@
 # A registry calls the private methods of other registries, which users must not see.
 # ruff: noqa: SLF001
 
-from collections.abc import Callable, Hashable
+import asyncio
+import math
+import time
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
+from types import EllipsisType
 from typing import Any, TypeVar, overload
+from uuid import UUID
 
 from mcpwire._protocol import framing
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.methods import METHODS
 from mcpwire._protocol.topics import LIST_TOPICS, is_uri
 from mcpwire._runtime.runtime import Runtimes
+from mcpwire._server.context import Context, request_of
 from mcpwire._server.foreign import names_among_peers
 from mcpwire._server.functions import registering
 from mcpwire._server.hooks import Hook
 from mcpwire._server.placement import OPEN, Placement
-from mcpwire._server.request import ANNOUNCED
+from mcpwire._server.request import ANNOUNCED, CURRENT
 from mcpwire._server.threads import is_async
+from mcpwire._session.settings import as_tuple
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -168,30 +175,69 @@ class Registry:
             self._add(Part("subscription hook", object(), Hook(function, "uri", "ctx")))
         return function
 
-    def notify_updated(self, uri: str) -> None:
-        """Tell every subscriber of `uri` that it changed. For any task or thread; never waits."""
-        uri = str(uri)
-        if not is_uri(uri) or not uri.isprintable():
-            raise ValueError(f"{uri!r} is not a URI with a scheme, such as config://app")
-        self._announce(uri)
+    def notify_updated(self, uri: str, *, parents: Iterable[str] = (), local: bool = False) -> None:
+        """Tell the subscribers of `uri` and of its `parents`. For any task or thread; never waits.
+
+        With `local`, only this process's are told.
+        """
+        above = tuple(map(_checked, as_tuple(parents))) if parents else ()
+        self._announce((_checked(uri), above, local))
+
+    def notify_all_updated(self, *, local: bool = False) -> None:
+        """Tell every subscriber that all it follows may have changed, as after a feed's outage."""
+        self._announce((None, (), local))
 
     def notify_list_changed(self, kind: str) -> None:
         """Announce a change to "tools", "resources" or "prompts". Registering does so itself."""
         if kind not in LIST_TOPICS:
             raise ValueError(f"The list must be one of {', '.join(LIST_TOPICS)}, not {kind!r}")
-        self._announce(LIST_TOPICS[kind])
+        self._announce((LIST_TOPICS[kind], (), False))
 
-    def _announce(self, topic: str) -> None:
+    def _announce(self, change: tuple[str | None, tuple[str, ...], bool]) -> None:
+        topic, parents, local = change
         for runtimes in self._serving():
-            runtimes.publish(topic)
+            (runtimes.publish_here if local else runtimes.publish)(topic, parents)
         if (announced := ANNOUNCED.get(None)) is not None:
-            announced[self._announce, topic] = None
+            announced[self._announce, change] = None
 
-    def broadcast(self, method: str, params: Object | None = None) -> None:
-        """Send a custom notification to every session, at most once. For any task or thread."""
+    def broadcast(
+        self, method: str, params: Object | None = None, *, subject: str | EllipsisType = ...
+    ) -> None:
+        """Send a custom notification to every session, or to one subject's, at most once."""
         data = framing.notification(method, params)
+        whom = None if subject is ... else _named(subject)
         for runtimes in self._serving():
-            runtimes.on_each(lambda runtime: runtime.broadcast(data))
+            runtimes.on_each(lambda runtime: runtime.broadcast(data, whom))
+
+    async def revoke(self, subject: str) -> None:
+        """End all that a token's subject has open, in every process, and void their old tokens."""
+        # In whole milliseconds, which come back from Redis unchanged.
+        now, serving = math.ceil(time.time() * 1000) / 1000, self._serving()
+        subjects = {_named(subject): now}
+        current = CURRENT.get(None)
+        request = request_of(current) if isinstance(current, Context) else current
+        for runtimes in serving:
+            runtimes.revoke_here(subjects, None if request is None else request.channel.call)
+        # Shielded, since the work that revokes may be among what this ends.
+        telling = (asyncio.to_thread(each.revoke_elsewhere, subjects) for each in serving)
+        await asyncio.shield(asyncio.gather(*telling))
+        # A token's `iat` is in whole seconds, and one issued after this returns must be good.
+        while (left := math.ceil(now) - time.time()) > 0:
+            await asyncio.sleep(left)
+
+
+def _checked(uri: object) -> str:
+    text = str(uri)
+    if not is_uri(text) or not text.isprintable():
+        raise ValueError(f"{text!r} is not a URI with a scheme, such as config://app")
+    return text
+
+
+def _named(subject: object) -> str:
+    """A caller with no subject has None there, which must not come to mean everyone."""
+    if not isinstance(subject, str | int | UUID) or subject == "":
+        raise ValueError(f"The subject must be that of an access token, not {subject!r}")
+    return str(subject)
 
 
 def _taken(part: Part) -> str:

@@ -96,6 +96,10 @@ def token_expired() -> Refusal:
     return not_run(Refusal(401, FORBIDDEN, "The token has expired", EXPIRED))
 
 
+def revoked() -> Refusal:
+    return Refusal(403, FORBIDDEN, "The caller's access was revoked", {"reason": "revoked"})
+
+
 def bad_request(message: str, status: int = 400) -> Refusal:
     return Refusal(status, INVALID_REQUEST, message)
 

@@ -4,7 +4,7 @@ import base64
 import hmac
 from datetime import UTC, datetime
 
-from mcpwire._protocol.codes import quoted
+from mcpwire._protocol.codes import quoted, revoked
 from mcpwire._protocol.framing import Object
 from mcpwire.errors import MCPError
 
@@ -50,6 +50,11 @@ def unknown_event(name: object) -> MCPError:
 def unsupported_mode(name: str, mode: object) -> MCPError:
     data = {"feature": "deliveryMode", "value": mode}
     return MCPError(UNSUPPORTED, f"{name} cannot be delivered by {quoted(mode)} here", data)
+
+
+def access_revoked() -> MCPError:
+    refusal = revoked()
+    return MCPError(FORBIDDEN, refusal.message, refusal.data)
 
 
 def schema_changed(name: str, feature: str) -> MCPError:

@@ -1,5 +1,6 @@
 """What differs between revisions of the protocol. Nothing else compares versions."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from mcpwire._protocol import codes
@@ -56,8 +57,8 @@ LATEST = replace(
 REVISIONS = {each.version: each for each in (LATEST, LATEST_SESSION, _STRUCTURED, ASSUMED, FIRST)}
 
 
-def unsupported_version(requested: str) -> MCPError:
-    data = {"supported": list(REVISIONS), "requested": requested}
+def unsupported_version(requested: str, supported: Iterable[str]) -> MCPError:
+    data = {"supported": list(supported), "requested": requested}
     message = f"Unsupported protocol version {codes.quoted(requested)}"
     return MCPError(codes.UNSUPPORTED_VERSION, message, data)
 

@@ -1,12 +1,21 @@
 """What a client can follow: a resource's URI, or a list, named by its notification's method."""
 
+import re
+from collections.abc import Sequence
+from urllib.parse import unquote
+
 from mcpwire._protocol import framing
 from mcpwire._protocol.events import settings_in
 from mcpwire._protocol.framing import Object, RequestId
 from mcpwire._protocol.revisions import SUBSCRIPTION_KEY
+from mcpwire.errors import MCPError
 
 UPDATED = "notifications/resources/updated"
 ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
+# uri, error: the caller has lost the right to follow it.
+ENDED = "notifications/mcpwire/subscription_ended"
+# In the `_meta` of a child's notice to a session: the URIs by which the session follows it.
+PARENTS_KEY = "mcpwire/parents"
 
 # A URI has a colon and these have none, so the two kinds of topic cannot collide.
 LIST_TOPICS = {
@@ -27,8 +36,34 @@ def is_uri(topic: str) -> bool:
     return ":" in topic
 
 
-def notice(topic: str, subscription: RequestId | None) -> bytes:
+_ESCAPES = re.compile(r"(?:%[0-9A-Fa-f]{2})+")
+# These mean something else when escaped, or no library escapes them.
+_STAY_ESCAPED = re.compile(r"[/?#%&=+{}\x00-\x1f\x7fA-Za-z0-9._\-\udc80-\udcff]")
+
+
+def key_of(topic: str) -> str:
+    """The same for the spellings of a URI that differ only in what a library chose to escape."""
+    return _ESCAPES.sub(_unescaped, topic) if "%" in topic else topic
+
+
+def _unescaped(escapes: re.Match[str]) -> str:
+    text = unquote(escapes[0], errors="surrogateescape")
+    return _STAY_ESCAPED.sub(lambda found: f"%{ord(found[0]) & 0xFF:02X}", text)
+
+
+def tag(subscription: RequestId | None) -> Object:
+    return {} if subscription is None else {"_meta": {SUBSCRIPTION_KEY: subscription}}
+
+
+def ended(uri: str, error: MCPError, subscription: RequestId | None) -> bytes:
+    params = {"uri": uri, "error": framing.error_object(error)}
+    return framing.notification(ENDED, params | tag(subscription))
+
+
+def notice(topic: str, subscription: RequestId | None, parents: Sequence[str] = ()) -> bytes:
     params: Object = {} if subscription is None else {"_meta": {SUBSCRIPTION_KEY: subscription}}
+    if parents and subscription is None:
+        params["_meta"] = {PARENTS_KEY: parents}
     if not is_uri(topic):
         return framing.notification(topic, params or None)
     params["uri"] = topic

@@ -5,7 +5,16 @@ import contextlib
 import contextvars
 import secrets
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Coroutine,
+    Hashable,
+    Mapping,
+    Sequence,
+)
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
@@ -16,8 +25,10 @@ from mcpwire._protocol.codes import unavailable
 from mcpwire._protocol.framing import Object
 from mcpwire._push.hub import Hub
 from mcpwire._push.watchers import Watcher, Watchers
+from mcpwire._runtime.rechecks import Judge, Rechecks
+from mcpwire._runtime.revocations import Revocation, Revoked
 from mcpwire._runtime.tally import Reading, Tally
-from mcpwire._session.outbox import Pumps
+from mcpwire._session.outbox import Feed, Pumps
 from mcpwire._session.peer import Call, unwinding
 from mcpwire._session.settings import Settings
 from mcpwire.errors import MCPError
@@ -38,6 +49,11 @@ _UNWIND_SECONDS = 1
 class _Session(Protocol):
     in_flight: dict[Any, Call]
 
+    @property
+    def subject(self) -> str | None: ...
+    @property
+    def feed(self) -> Feed: ...
+    def revoke(self, revocation: Revocation) -> None: ...
     def hand_over(self) -> None: ...
     async def wind_down(self, grace: float) -> None: ...
     def close(self, reason: str) -> None: ...
@@ -78,7 +94,12 @@ class Runtime:
         self.pumps = Pumps(on_stall=lambda: tally.dropped("stalled_reader"))
         # Held only for one client's sake, as on stdio, so it may end at any moment.
         self.brief = False
-        self.hub = Hub(self.loop, Watchers(runtimes.find_watcher, self.spawn))
+        self.rechecks = Rechecks(self.settings, self.spawn)
+        self.hub = Hub(self.loop, Watchers(runtimes.find_watcher, self.spawn), self.rechecks.offer)
+        self.rechecks.follows = self.hub.follows
+        self.revoked = Revoked(runtimes.revoked.copy())
+        # Each ends what an extension or a transport holds for those subjects.
+        self.on_revoke: list[Callable[[Revocation], None]] = []
         self.bus: Bus = LocalBus(runtimes.secret)
         self.database: Database | None = None
         self.session_store: SessionStore = runtimes.session_store
@@ -104,7 +125,7 @@ class Runtime:
                     self.state = await lifespans.enter_async_context(self._runtimes.lifespan())
                     for key, lifespan in self._runtimes.included_lifespans.copy().items():
                         self.included_states[key] = await lifespans.enter_async_context(lifespan())
-                    self.dispatch = self._runtimes.new_dispatch()
+                    self.dispatch, self.rechecks.judge = self._runtimes.new_dispatch()
                     self.ready = True
                     for callback in self._runtimes.on_start:
                         callback(self)
@@ -128,14 +149,18 @@ class Runtime:
     async def _join_others(self, url: str, connections: contextlib.AsyncExitStack) -> None:
         """Puts the Redis forms of the bus and the stores in place of those in memory."""
         publisher, hub = self._runtimes.publisher, self.hub
-        from mcpwire._backends.redis import Database, RedisBus, RedisSessions
+        from mcpwire._backends.redis import TIMEOUT, Database, RedisBus, RedisSessions
 
         def updated(message: Object) -> None:
-            topics, own = message["topics"], message["from"] == publisher.origin
             if message["all"]:
                 hub.publish_all()
-            for topic in hub.joined_late.intersection(topics) if own else topics:
-                hub.publish(topic)
+            publish = hub.echo if message["from"] == publisher.origin else hub.publish
+            parents = message.get("parents", {})
+            for topic in message["topics"]:
+                publish(topic, parents.get(topic, ()))
+
+        def notified(message: Object) -> None:
+            self._broadcast_here(message["data"].encode(), message.get("subject"))
 
         self.database = database = Database(url, self.name)
         connections.push_async_callback(publisher.flush_at_stop)
@@ -143,9 +168,30 @@ class Runtime:
         self.bus = bus = RedisBus(database, self.spawn)
         self.session_store = RedisSessions(database, bus.node, self.limits.session_idle_timeout)
         bus.listeners[Op.UPDATED] = updated
-        bus.listeners[Op.NOTIFY] = lambda message: self._broadcast_here(message["data"].encode())
-        bus.on_resync.append(hub.publish_all)
+        bus.listeners[Op.NOTIFY] = bus.listeners[Op.NOTIFY_ONE] = notified
+        bus.listeners[Op.REVOKED] = lambda message: self.revoke(message["subjects"])
         await bus.start()
+        bus.on_resync += [hub.publish_all, lambda: self.spawn(self._agree_on_revocations(database))]
+        if bus.is_up:
+            await asyncio.wait([self.spawn(self._agree_on_revocations(database))], timeout=TIMEOUT)
+
+    async def _agree_on_revocations(self, database: "Database") -> None:
+        from mcpwire._backends.redis_revocations import exchange
+
+        self.revoked.forget_older_than(ttl := self.limits.revocation_ttl)
+        while True:
+            with contextlib.suppress(MCPError):
+                return self.revoke(await exchange(database, self.revoked.copy(), ttl))
+            if not self.bus.is_up:
+                return None
+            await asyncio.sleep(1)
+
+    def revoke(self, subjects: Mapping[str, float], spared: Call | None = None) -> None:
+        if news := {each for each, when in subjects.items() if self.revoked.learn(each, when)}:
+            self.revoked.forget_older_than(self.limits.revocation_ttl)
+            revocation = Revocation(news, {spared} if spared else set())
+            for end in (*self.on_revoke, *(session.revoke for session in self.sessions)):
+                end(revocation)
 
     async def started(self) -> None:
         await self._settled.wait()
@@ -166,20 +212,24 @@ class Runtime:
         if not task.cancelled() and (error := task.exception()):
             logger.error("Background work failed", exc_info=error)
 
-    def broadcast(self, data: bytes) -> None:
+    def broadcast(self, data: bytes, subject: str | None) -> None:
         async def share() -> None:
+            # An operation of its own, since an earlier release would send it to everyone.
+            op, whom = (Op.NOTIFY, {}) if subject is None else (Op.NOTIFY_ONE, {"subject": subject})
             try:
-                await self.bus.broadcast(Op.NOTIFY, {"data": data.decode()})
+                await self.bus.broadcast(op, {"data": data.decode(), **whom})
             except MCPError:
                 # The bus has logged that Redis is down.
                 self.tally.dropped("unshared_broadcast")
 
-        self._broadcast_here(data)
+        self._broadcast_here(data, subject)
         if self.bus.shared:
             self.spawn(share())
 
-    def _broadcast_here(self, data: bytes) -> None:
-        self.tally.dropped("outgoing_notification", self.hub.broadcast(data))
+    def _broadcast_here(self, data: bytes, subject: str | None) -> None:
+        theirs = (each.feed for each in self.sessions if each.subject == subject)
+        missed = self.hub.broadcast(data, None if subject is None else theirs)
+        self.tally.dropped("outgoing_notification", missed)
 
     def end_listens(self, session: _Session | None = None) -> None:
         """Give the listen requests of one session, or of all, their closing result."""
@@ -244,7 +294,7 @@ class Runtimes:
     settings: Settings
     lifespan: Lifespan
     find_watcher: Callable[[str], Watcher | None]
-    new_dispatch: Callable[[], Dispatch]
+    new_dispatch: Callable[[], tuple[Dispatch, Judge]]
 
     def __post_init__(self) -> None:
         self.session_store = MemorySessions(self.settings.limits.session_idle_timeout)
@@ -256,6 +306,8 @@ class Runtimes:
         self.custom_routes: list[Any] = []
         self.has_tasks = False
         self.tally = Tally()
+        # Those that this process has made, for a runtime that starts later.
+        self.revoked = Revoked()
         # Called for each runtime once its lifespan has begun.
         self.on_start: list[Callable[[Runtime], None]] = []
         # Replaced, never changed, so that any thread can read it.
@@ -309,7 +361,7 @@ class Runtimes:
 
     def renew_dispatch(self) -> None:
         for runtime in self.all:
-            runtime.dispatch = self.new_dispatch()
+            runtime.dispatch, runtime.rechecks.judge = self.new_dispatch()
 
     def on_each(self, action: Callable[[Runtime], None]) -> None:
         """From any thread, have each runtime do this soon on its own loop."""
@@ -317,14 +369,32 @@ class Runtimes:
             if not runtime.loop.is_closed():
                 runtime.loop.call_soon_threadsafe(action, runtime)
 
-    def publish_here(self, topic: str) -> None:
+    def publish_here(self, topic: str | None, parents: Collection[str] = ()) -> None:
+        """None stands for everything."""
         for runtime in self.all:
-            runtime.hub.publish(topic)
+            if topic is None:
+                runtime.hub.publish_all()
+            else:
+                runtime.hub.publish(topic, parents)
 
-    def publish(self, topic: str) -> None:
-        self.publish_here(topic)
+    def publish(self, topic: str | None, parents: Collection[str] = ()) -> None:
+        self.publish_here(topic, parents)
         if self.settings.redis:
-            self.publisher.publish(topic)
+            self.publisher.publish(topic, parents)
+
+    def revoke_here(self, subjects: Mapping[str, float], spared: Call | None) -> None:
+        self.revoked.update(subjects)
+        self.revoked.forget_older_than(self.settings.limits.revocation_ttl)
+        if (runtime := self.current()) is not None:
+            runtime.revoke(subjects, spared)
+        self.on_each(lambda runtime: runtime.revoke(subjects))
+
+    def revoke_elsewhere(self, subjects: Mapping[str, float]) -> None:
+        """It waits for Redis, so it is for a thread."""
+        if url := self.settings.redis:
+            from mcpwire._backends.redis_revocations import store
+
+            store(url, self.name, subjects, self.settings.limits.revocation_ttl)
 
     @property
     def publisher(self) -> "Publisher":

@@ -7,13 +7,14 @@ from functools import cached_property
 from typing import Any
 
 from mcpwire._backends.sessions import Changes
-from mcpwire._protocol import framing
+from mcpwire._protocol import framing, topics
 from mcpwire._protocol.codes import (
     TOKEN_EXPIRED,
     Refusal,
     cut_short,
     not_run,
     over_limit,
+    revoked,
     shutting_down,
     token_expired,
     too_large,
@@ -21,6 +22,8 @@ from mcpwire._protocol.codes import (
 from mcpwire._protocol.framing import Excerpt, Object, RequestId
 from mcpwire._protocol.methods import is_long_lived
 from mcpwire._protocol.revisions import ASSUMED, REVISIONS, Revision, claims_stateless
+from mcpwire._runtime.rechecks import Admission
+from mcpwire._runtime.revocations import Revocation, name_of
 from mcpwire._runtime.runtime import Runtime
 from mcpwire._runtime.source import Source
 from mcpwire._session.outbox import Feed, Outbox, Pump, Write
@@ -52,6 +55,10 @@ class Session(Peer):
     # Its transport's name, if it is one of the four, and how many connections it has open there.
     transport = ""
     connections = 1
+    # Of the request that opened its connection, if it lasts as long as that.
+    source: Source | None = None
+    # The `_meta` of its last subscription, which later checks are given too.
+    subscribed_with: Mapping[str, Any] = {}
     # What the client knows it by, where the transport has such a thing.
     id = ""
     # Whether it stands for one run of a task, and for no client.
@@ -79,6 +86,21 @@ class Session(Peer):
     def ended(self) -> asyncio.Event:
         return asyncio.Event()
 
+    @cached_property
+    def _escaped(self) -> dict[str, str]:
+        """By key, the topics that are spelt otherwise."""
+        return {}
+
+    @property
+    def subject(self) -> str | None:
+        return None if self.source is None else name_of(self.source.caller.subject)
+
+    def spellings_of(self, uri: str) -> list[str]:
+        """Those in which it follows this URI."""
+        key = topics.key_of(uri)
+        candidates = {uri, key, self._escaped.get(key, key)}
+        return [each for each in candidates if each in self.feed.topics]
+
     def handle(self, call: Call) -> Any:
         return self.runtime.dispatch(self, call)
 
@@ -88,6 +110,8 @@ class Session(Peer):
             raise not_run(shutting_down())
         if self.refusal is not None:
             raise not_run(self.refusal())
+        if self.runtime.revoked and self.runtime.revoked.bars(call.source):
+            raise not_run(revoked())
         excess = len(self.in_flight) - limits.max_in_flight
         if excess >= 0 and excess >= self.listens + self._extra_room(call.method):
             what = "Too many requests in flight"
@@ -132,14 +156,18 @@ class Session(Peer):
                 self.client, self.revision = client, REVISIONS[client["protocolVersion"]]
 
     def _set_topic(self, topic: str, *, wanted: bool) -> None:
-        feed = self.feed
+        feed, key = self.feed, topics.key_of(topic)
         if wanted and not self.closed:
+            if key != topic:
+                self._escaped[key] = topic
             feed.topics.setdefault(topic, 0)
             if self.following:
                 self.runtime.hub.add(feed, topic)
         elif topic in feed.topics:
             self.runtime.hub.remove(feed, topic)
             del feed.topics[topic]
+            if key != topic and self._escaped.get(key) == topic:
+                del self._escaped[key]
 
     async def wind_down(self, grace: float | None, error: MCPError | None = None) -> None:
         """Let running calls finish for a while, fail the rest, and close."""
@@ -154,17 +182,29 @@ class Session(Peer):
             self.refusal = shutting_down
             self.runtime.spawn(self.wind_down(None))
 
-    def expire(self) -> None:
-        """Subscriptions end now. Admitted calls get their replies, and then the session closes."""
-        self.refusal, self.following = token_expired, False
+    def revoke(self, revocation: Revocation) -> None:
+        is_theirs = revocation.hits(self.subject)
+        for key, call in list(self.in_flight.items()):
+            is_hit = is_theirs or revocation.hits(call.source.caller.subject)
+            if is_hit and call not in revocation.spared:
+                self.cancel(key, revoked())
+        if is_theirs:
+            self._take_no_more(revoked)
+
+    def _take_no_more(self, refusal: Callable[[], Refusal]) -> None:
+        self.refusal, self.following = refusal, False
         self.runtime.hub.remove_all(self.feed)
+        self.runtime.spawn(self.wind_down(None))
+
+    def expire(self, refusal: Callable[[], Refusal] = token_expired) -> None:
+        """Subscriptions end now. Admitted calls get their replies, and then the session closes."""
+        self._take_no_more(refusal)
         streams = [call for call in self.in_flight.values() if is_long_lived(call.method)]
         if len(self.in_flight) > len(streams):
             self.outbox.send(framing.notification(TOKEN_EXPIRED))
         for call in streams:
             self.cancel(call.id)
             self.outbox.send(framing.notification(CANCELLED, {"requestId": call.id}))
-        self.runtime.spawn(self.wind_down(None))
 
     def close(self, reason: str = "The client is gone", error: MCPError | None = None) -> None:
         if error is None and self.in_flight:
@@ -180,12 +220,30 @@ class Session(Peer):
             on_close(self)
 
 
+class SessionAdmission(Admission):
+    """Of the connection that carries a session's notices."""
+
+    session: Session
+
+    def __init__(self, session: Session, source: Source) -> None:
+        super().__init__(session, session.feed, source)
+
+    def end(self, why: Refusal) -> None:
+        if self.session.refusal is None:
+            self.session.expire(lambda: Refusal(why.status, why.code, why.message))
+
+    async def drop(self, uri: str, why: MCPError) -> None:
+        await self.session.update({TOPIC + uri: None})
+        self.session.outbox.send(topics.ended(uri, why, None))
+
+
 class Connection:
     """Runs a session over anything that carries whole messages both ways."""
 
     def __init__(self, runtime: Runtime, source: Source, *, patient: bool = False) -> None:
         """A `patient` connection is never dropped for reading slowly."""
         self.session = Session(runtime)
+        self.session.source = source
         if source.scope is not None and source.scope["type"] == "websocket":
             self.session.transport = "websocket"
         self.pump = Pump(self.session.outbox, None if patient else runtime.limits, runtime.pumps)
@@ -201,11 +259,14 @@ class Connection:
 
         When `incoming` ends, running calls have `linger` seconds to be answered.
         """
-        self.session.runtime.sessions.add(self.session)
+        runtime, admission = self.session.runtime, SessionAdmission(self.session, self._source)
+        runtime.sessions.add(self.session)
+        runtime.rechecks.hold(admission)
         reader = asyncio.create_task(self._read(incoming, linger))
         try:
             await self.pump.run(write)
         finally:
+            runtime.rechecks.release(admission)
             self.session.close()
             reader.cancel()
             await asyncio.wait([reader])

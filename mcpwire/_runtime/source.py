@@ -1,5 +1,7 @@
 """Who sent a message, and how it came."""
 
+import math
+import time
 from collections.abc import Awaitable, Callable, Collection, MutableMapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -55,11 +57,13 @@ class Source:
     lasting = True
     # Whether its token came from a test, and not from the server's verifier.
     vouched = False
+    # The Unix time at which its caller was identified.
+    since = math.inf
     # Runs the app's guards for it again, and says whether they still let it in.
     still_welcome: "Callable[[Source], Awaitable[bool]] | None" = None
 
     def identify(self, token: AccessToken, by_app: bool = False) -> None:
-        self.token = token
+        self.token, self.since = token, time.time()
         client_id = "" if type(token) is LooseToken else token.client_id
         self.caller = Caller(token.subject, client_id, token.scopes, signed_in=True, by_app=by_app)
 

@@ -30,6 +30,7 @@ _OPTION_TYPES: dict[str, Any] = {
     **dict.fromkeys(("name", "title", "description", "mime_type"), str),
     **dict.fromkeys(("meta", "input_schema", "output_schema"), dict),
     "size": int,
+    "shared": bool,
     "timeout": int | float,
     "cache": CacheHint,
 }
@@ -135,11 +136,14 @@ class Entry:
         yield from self.signature.needs.values()
         yield from self.placement.needs()
 
-    async def call(self, given: Object, request: Request, noun: str, shape: Shape[T]) -> T:
+    def bind(self, given: Object, request: Request, noun: str) -> Object:
         try:
-            bound = self.signature.bind(given, request)
+            return self.signature.bind(given, request)
         except BadArguments as error:
             raise bad_params(f"Invalid {noun} for {self.key}: {error}") from None
+
+    async def call(self, given: Object, request: Request, noun: str, shape: Shape[T]) -> T:
+        bound = self.bind(given, request, noun)
         if self.injector is None:
             return shape(await self.run(**bound))
         return await self.call_injected(bound, request, shape)

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from mcpwire._protocol import framing
 from mcpwire._protocol.codes import bad_params, bad_request
 from mcpwire._protocol.framing import Object
-from mcpwire._protocol.revisions import LATEST_SESSION, REVISIONS, checked_level
+from mcpwire._protocol.revisions import checked_level
 from mcpwire._protocol.topics import LIST_TOPICS
 from mcpwire._runtime.session import CLIENT, LEVEL, TOPIC
 from mcpwire._server import subscriptions
@@ -71,7 +71,7 @@ class Definition:
         capabilities = introduction["capabilities"]
         for name, declared in self.handlers.extension_capabilities.items():
             capabilities[name] = capabilities.get(name, {}) | declared
-        return {"supportedVersions": list(REVISIONS), **introduction}
+        return {"supportedVersions": list(self.settings.revisions), **introduction}
 
     async def _initialize(self, request: Request) -> Object:
         params, call = request.params, request.channel.call
@@ -81,10 +81,8 @@ class Definition:
             raise bad_params(f"initialize needs {needs}")
         if call.reply != call.outbox.reply:
             raise bad_request("initialize cannot be part of a batch")
-        revision = REVISIONS.get(requested)
-        if revision is None or revision.stateless:
-            revision = LATEST_SESSION
-        agreed = {"protocolVersion": revision.version}
+        offered = [name for name, each in self.settings.revisions.items() if not each.stateless]
+        agreed = {"protocolVersion": requested if requested in offered else offered[0]}
         said = {**agreed, "capabilities": capabilities, "info": params.get("clientInfo")}
         if len(client := framing.encode(said)) > _MAX_CLIENT_BYTES:
             raise bad_params(f"clientInfo and capabilities are over {_MAX_CLIENT_BYTES} bytes")

@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,7 @@ from mcpwire._server.asking import LiveChannel, RoundChannel
 from mcpwire._server.context import Context, context_of, own_request_of
 from mcpwire._server.definition import CallNext, Definition, Middleware
 from mcpwire._server.foreign import adopted
+from mcpwire._server.judging import Judge
 from mcpwire._server.request import CURRENT, Handler, Request
 from mcpwire._server.results import infer_result
 from mcpwire._session.peer import Call
@@ -42,7 +43,7 @@ def runtimes_for(definition: Definition) -> Runtimes:
     """Joins what is defined to the event loops that will run it."""
     telemetry: Telemetry | None = None
 
-    def new_dispatch() -> Dispatch:
+    def new_dispatch() -> tuple[Dispatch, Judge]:
         nonlocal telemetry
         # Not before now, since a flag may turn the console on after the server is made.
         if definition.settings.console:
@@ -50,9 +51,14 @@ def runtimes_for(definition: Definition) -> Runtimes:
 
             handlers = definition.handlers
             handlers.methods.setdefault(console.METHOD, partial(console.stats, runtimes, handlers))
-        dispatch = Dispatcher(definition).dispatch
+        dispatcher, offered = Dispatcher(definition), definition.settings.revisions
+        dispatch: Dispatch = dispatcher.dispatch
+        if offered != revisions.REVISIONS:
+            dispatch = partial(_within_revisions, offered, dispatch)
         telemetry = telemetry or _telemetry_for(definition, runtimes)
-        return dispatch if telemetry is None else partial(telemetry.around, dispatch)
+        if telemetry is not None:
+            dispatch = partial(telemetry.around, dispatch)
+        return dispatch, dispatcher.judge
 
     runtimes = Runtimes(
         definition.info["name"],
@@ -94,6 +100,7 @@ class Dispatcher:
             self._handle = lambda request: request.channel.run(layered, request)
         if (around := definition.handlers.around) is not None:
             self._handle = partial(around, self._handle)
+        self.judge = Judge(self._handlers, self._handle, has_middleware=bool(definition.middleware))
 
     async def dispatch(self, session: Session, call: Call) -> Object:
         method, params, source, runtime = call.method, call.params, call.source, session.runtime
@@ -105,7 +112,7 @@ class Dispatcher:
         revision = session.revision
         stateless = revision.stateless or not row.in_session or (meta and claims_stateless(meta))
         if stateless and call.id is not None:
-            revision = _stateless_revision(meta)
+            revision = _stateless_revision(meta, runtime.settings.revisions)
         channel = (RoundChannel if revision.stateless else LiveChannel)(session, call)
         request = Request(runtime, method, row, params, meta, revision, source, caller, channel)
         current = _set_current(request)
@@ -191,13 +198,34 @@ def _wrap(call_next: CallNext, layer: Middleware) -> CallNext:
     return wrapped
 
 
-def _stateless_revision(meta: Object) -> Revision:
+async def _within_revisions(
+    offered: Mapping[str, Revision], dispatch: Dispatch, session: Session, call: Call
+) -> Object:
+    """Only a server that is held to some revisions runs this."""
+    params, row = call.params, _row_of(call.method, CUSTOM)
+    stateless = (
+        session.revision.stateless or not row.in_session or claims_stateless(params.get("_meta"))
+    )
+    only = f"This server speaks only {', '.join(offered)}"
+    has_era = any(each.stateless == stateless for each in offered.values())
+    is_unagreed = session.forgetful and session.revision.version not in offered
+    if call.id is None or (has_era and not (is_unagreed and call.method != "initialize")):
+        return await dispatch(session, call)
+    if stateless:
+        # Any error of the stateless era would tell the client not to fall back.
+        raise Refusal(400, METHOD_NOT_FOUND, f"{only}, so send initialize first")
+    requested = str(params.get("protocolVersion", session.revision.version))
+    error = revisions.unsupported_version(requested, offered)
+    raise Refusal(400, error.code, f"{error.message}. {only}", error.data)
+
+
+def _stateless_revision(meta: Object, offered: Mapping[str, Revision]) -> Revision:
     version = meta.get(revisions.VERSION_KEY)
     if type(version) is not str:
         raise _malformed(f"_meta must have {revisions.VERSION_KEY}, as a string")
-    revision = revisions.REVISIONS.get(version)
+    revision = offered.get(version)
     if revision is None or not revision.stateless:
-        raise revisions.unsupported_version(version)
+        raise revisions.unsupported_version(version, offered)
     if type(meta.get(revisions.CAPABILITIES_KEY)) is not dict:
         raise _malformed(f"_meta must have {revisions.CAPABILITIES_KEY}, as an object")
     if meta.get(revisions.LOG_LEVEL_KEY) is not None:

@@ -11,7 +11,7 @@ from mcpwire._server.hints import name_of
 from mcpwire._server.hooks import Hook
 from mcpwire._server.http_errors import http_failure
 from mcpwire._server.placement import Placement
-from mcpwire._server.request import Handler, Request
+from mcpwire._server.request import FAULT, Handler, Request
 from mcpwire.errors import MCPError, ResourceNotFoundError, ToolError
 from mcpwire.types import CallToolResult, TextContent
 
@@ -61,6 +61,8 @@ class Failures:
         if rule is None or request.remembered().get(id(error)) is error:
             return error
         request.remembered()[id(error)] = error
+        if rule.kind is Exception or isinstance(cause, ConnectionError | TimeoutError):
+            request.remembered()[FAULT] = True
         try:
             said = await rule.handler(request, cause) if rule.handler else _text_of(cause)
         except Exception as raised:

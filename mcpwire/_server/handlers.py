@@ -128,6 +128,14 @@ class Handlers:
         await self._ask_hooks(uri, request, OPEN)
         return True
 
+    async def admit_again(self, uri: str, request: Request) -> bool:
+        """As `admit`, for a check that subscribes to nothing."""
+        return await self.admit(uri, request)
+
+    def is_open(self, uri: str) -> bool:
+        """Whether `admit` would take anyone."""
+        return self.placement.is_open and not self.subscription_hooks
+
     async def _ask_hooks(self, uri: str, request: Request, placement: Placement) -> None:
         for hook, place in self.subscription_hooks:
             if place.holds(placement) and await hook(request, uri) is False:
@@ -187,6 +195,9 @@ class Catalogs(Handlers):
         # A URI that names nothing can be subscribed to, so a refusal would give a hidden one away.
         await self._ask_hooks(uri, request, placement)
         return followed is not None
+
+    def is_open(self, uri: str) -> bool:
+        return super().is_open(uri) and self.resources.is_open(uri)
 
     async def locate(self, request: Request) -> Sequence[Placement]:
         method, params, uris = request.method, request.params, None

@@ -18,7 +18,7 @@ from mcpwire._server.needs import (
     needs_of,
     takes_variables,
 )
-from mcpwire._server.request import Request, errors_for_clients, sole_cause
+from mcpwire._server.request import FAULT, Request, errors_for_clients, sole_cause
 from mcpwire._session.settings import as_tuple
 
 
@@ -70,6 +70,10 @@ class Placement:
         yield from self.guards
         for rule in self.rules:
             yield from rule.needs.values()
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.scopes or self.guards or self.rules)
 
     async def shows(self, request: Request) -> bool:
         """Whether what stands here exists for this caller. A request runs each rule once."""
@@ -138,4 +142,5 @@ async def _verdict(rule: Hook, request: Request) -> bool:
     except Exception as error:
         if not isinstance(sole_cause(error), errors_for_clients()):
             logger.exception("The visibility rule %s() failed", name_of(rule.function))
+            request.remembered()[FAULT] = True
         return False

@@ -30,7 +30,9 @@ Handler: TypeAlias = Callable[["Request"], Awaitable[Object]]
 # The request that this task or thread works for, or a Context of it.
 CURRENT: ContextVar[Any] = ContextVar("mcpwire.request")
 # What a call whose dependencies have yet to commit has announced, and with which function.
-ANNOUNCED: ContextVar[dict[tuple[Callable[[str], None], str], None]] = ContextVar("mcpwire.said")
+ANNOUNCED: ContextVar[dict[tuple[Callable[[Any], None], Any], None]] = ContextVar("mcpwire.said")
+# In a request's memory if a fault was shown as a refusal, which is then no verdict on its caller.
+FAULT = object()
 
 
 @dataclass(eq=False, repr=False, slots=True)

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from mcpwire._protocol.framing import Object
 from mcpwire._push.watchers import Watcher
-from mcpwire._server.catalog import Catalog, CommonOptions, Entry
+from mcpwire._server.catalog import Catalog, CommonOptions, Entry, Shape
 from mcpwire._server.foreign import adopted
 from mcpwire._server.functions import BadArguments, Signature
 from mcpwire._server.listing import Lister, list_resources
@@ -17,6 +17,7 @@ from mcpwire._server.needs import Need, refuse_needs
 from mcpwire._server.placement import OPEN, Placement
 from mcpwire._server.request import Request
 from mcpwire._server.results import guess_mime_type, resource_result
+from mcpwire._server.sharing import SharedReads, refuse_personal_needs
 from mcpwire._server.templates import Template, checked_uri
 from mcpwire.errors import ResourceNotFoundError
 from mcpwire.types import Annotations, CacheHint
@@ -30,6 +31,7 @@ class ResourceOptions(CommonOptions, total=False):
     annotations: Annotations | Object
     size: int
     cache: CacheHint
+    shared: bool
     list: Callable[..., Any]
 
 
@@ -52,6 +54,9 @@ class Resource(Entry):
         hints = Annotations.model_validate(adopted(hints)) if hints else None
         self.show(**{"uriTemplate" if self.template.names else "uri": uri})
         self.show(mimeType=self.mime_type, size=options.get("size"), annotations=hints)
+        self.shared = options.get("shared", False)
+        if self.shared:
+            refuse_personal_needs(self.signature.needs)
         self.lister = None
         if (lister := options.get("list")) is not None:
             if not self.template.names:
@@ -65,6 +70,21 @@ class Resource(Entry):
     def needs(self) -> Iterator[Need]:
         yield from super().needs()
         yield from self.lister.needs() if self.lister else ()
+
+    @functools.cached_property
+    def _unguarded(self) -> "Resource":
+        return self.with_guards(())
+
+    async def read_shared(
+        self, uri: str, values: Object, request: Request, shape: Shape[Object]
+    ) -> Object:
+        """Its guards run for each caller, and the function, with its dependencies, for all."""
+        variables = self.signature.defaults | self.bind(values, request, "values")
+        await self.placement.run_guards(request, variables)
+        if self.injector is not None:
+            self.injector.check_variables(request, variables)
+        work = functools.partial(self._unguarded.call, values, noun="values", shape=shape)
+        return await SharedReads.of(request.runtime).read(self, uri, work)
 
 
 class _Watcher(NamedTuple):
@@ -129,6 +149,11 @@ class Resources:
             )
         return outermost, {}
 
+    def is_open(self, uri: str) -> bool:
+        found = [each.placement for each, _ in self._fitting(uri)]
+        found = found or [each.placement for each, _ in self._watching(uri)]
+        return all(placement.is_open for placement in found)
+
     async def list(self, request: Request) -> Object:
         listers = [
             (each.key, each.lister, each.mime_type)
@@ -144,7 +169,10 @@ class Resources:
         resource, values = found
         resource.placement.require_scopes(request)
         shape = functools.partial(resource_result, uri, mime_type=resource.mime_type)
-        result = await resource.call(values, request, "values", shape)
+        if resource.shared:
+            result = await resource.read_shared(uri, values, request, shape)
+        else:
+            result = await resource.call(values, request, "values", shape)
         if resource.cache is not None:
             result |= {"ttlMs": resource.cache.ttl_ms, "cacheScope": resource.cache.scope}
         return result

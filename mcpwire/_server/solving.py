@@ -143,7 +143,7 @@ class Injector:
 @contextlib.contextmanager
 def _announcing_again(given: Given) -> Iterator[None]:
     """A subscriber who read at the first notice may have read before teardown had committed."""
-    announced: dict[tuple[Callable[[str], None], str], None] = {}
+    announced: dict[tuple[Callable[[Any], None], Any], None] = {}
     token = ANNOUNCED.set(announced)
     try:
         yield

@@ -2,40 +2,72 @@
 
 import asyncio
 
-from mcpwire._protocol import framing, tasks
-from mcpwire._protocol.codes import bad_params, over_limit
+from mcpwire._protocol import framing, tasks, topics
+from mcpwire._protocol.codes import Refusal, bad_params, over_limit
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.revisions import SUBSCRIPTION_KEY
 from mcpwire._protocol.topics import ACKNOWLEDGED, LIST_TOPICS, STATELESS_LIST_TOPICS
+from mcpwire._runtime.rechecks import Admission
 from mcpwire._runtime.session import TOPIC
 from mcpwire._server.handlers import Handlers
+from mcpwire._server.judging import Check
 from mcpwire._server.request import Request
 from mcpwire._server.templates import checked_uri
 from mcpwire._session.outbox import Feed
+from mcpwire.errors import MCPError
 
 
 def _check_room(request: Request, wanted: int) -> None:
     session, limit = request.channel.session, request.runtime.limits.max_subscriptions
     held = session.listened_uris
     if not request.revision.stateless:
-        topics = session.feed.topics
-        held += len(topics) - sum(topic in topics for topic in LIST_TOPICS.values())
+        followed = session.feed.topics
+        held += len(followed) - sum(topic in followed for topic in LIST_TOPICS.values())
     if held + wanted > limit:
         raise over_limit("Too many subscriptions", "max_subscriptions", limit)
 
 
 async def subscribe(handlers: Handlers, request: Request) -> Object:
     uri, session = checked_uri(request.params.get("uri")), request.channel.session
+    if isinstance(request.channel, Check):
+        return await request.channel.answer(handlers, request, [uri])
     followed = await handlers.admit(uri, request)
-    if uri not in session.feed.topics:
+    if not (spellings := session.spellings_of(uri)):
         _check_room(request, 1)
-    await session.update({TOPIC + uri: "1" if followed else None})
+    session.subscribed_with = request.meta
+    # The new spelling comes first, so that a watcher of both runs on.
+    changes = {TOPIC + uri: "1" if followed else None}
+    await session.update(changes | {TOPIC + each: None for each in spellings if each != uri})
     return {}
 
 
 async def unsubscribe(request: Request) -> Object:
-    await request.channel.session.update({TOPIC + checked_uri(request.params.get("uri")): None})
+    uri, session = checked_uri(request.params.get("uri")), request.channel.session
+    await session.update({TOPIC + each: None for each in (uri, *session.spellings_of(uri))})
     return {}
+
+
+class _ListenAdmission(Admission):
+    def __init__(self, request: Request, feed: Feed, ending: "asyncio.Future[None]") -> None:
+        super().__init__(request.channel.session, feed, request.channel.call.source)
+        self.call = request.channel.call
+        self._ending = ending
+        self._has_tasks = bool(request.params["notifications"].get("taskIds"))
+
+    def end(self, why: Refusal) -> None:
+        """In good order, since its client may have a newer token to come back with."""
+        self.session.runtime.hub.remove_all(self.feed)
+        if not self._ending.done():
+            self._ending.set_result(None)
+
+    async def drop(self, uri: str, why: MCPError) -> None:
+        feed = self.feed
+        self.session.runtime.hub.remove(feed, uri)
+        del feed.topics[uri]
+        if feed.topics or self._has_tasks:
+            feed.outbox.send(topics.ended(uri, why, feed.subscription))
+        else:
+            self.session.cancel(feed.subscription, why)
 
 
 def _task_ids(request: Request, wanted: Object) -> list[str]:
@@ -55,6 +87,8 @@ async def listen(handlers: Handlers, pushes: bool, request: Request) -> Object:
     if type(wanted) is not dict or type(uris) is not list:
         rule = 'must be an object, and its "resourceSubscriptions" a list'
         raise bad_params(f'"notifications" {rule}')
+    if isinstance(channel, Check):
+        return await channel.answer(handlers, request, uris)
     if not outbox.streams:
         raise bad_params("subscriptions/listen needs a client that accepts text/event-stream")
     task_ids = _task_ids(request, wanted) if handlers.follow_tasks else []
@@ -70,10 +104,12 @@ async def listen(handlers: Handlers, pushes: bool, request: Request) -> Object:
     tag = {"_meta": {SUBSCRIPTION_KEY: call.id}}
     feed = Feed(outbox, call.id)
     ending: asyncio.Future[None] = runtime.loop.create_future()
+    admission = _ListenAdmission(request, feed, ending)
     session.listens += 1
     session.listened_uris += weight
     try:
-        followed = [uri for uri in uris if await handlers.admit(uri, request)]
+        admitted = [uri for uri in uris if await handlers.admit(uri, request)]
+        followed = {topics.key_of(uri): uri for uri in admitted}.values()
         tell_of_tasks = None
         if task_ids and pushes and handlers.follow_tasks:
             agreed["taskIds"], tell_of_tasks = await handlers.follow_tasks(request, task_ids)
@@ -82,6 +118,7 @@ async def listen(handlers: Handlers, pushes: bool, request: Request) -> Object:
             for topic in (*followed, *(STATELESS_LIST_TOPICS[kind] for kind in lists)):
                 runtime.hub.add(feed, topic)
             runtime.listens[ending] = session
+            runtime.rechecks.hold(admission)
             # A cancellation silences the feed at once, a turn before this task hears of it.
             call.on_finish = lambda: runtime.hub.remove_all(feed)
             await (ending if tell_of_tasks is None else tell_of_tasks(ending))
@@ -92,5 +129,6 @@ async def listen(handlers: Handlers, pushes: bool, request: Request) -> Object:
         session.listens -= 1
         session.listened_uris -= weight
         runtime.listens.pop(ending, None)
+        runtime.rechecks.release(admission)
         runtime.hub.remove_all(feed)
     return tag

@@ -17,6 +17,8 @@ Write: TypeAlias = Callable[[list[bytes]], Awaitable[None]]
 
 # Keeps a slow reader that still makes progress from looking stalled.
 _BATCH_BYTES = 256 * 1024
+# Unsent notices about one parent's children, past which one about the parent stands for them all.
+MOST_CHILDREN = 1000
 
 
 class Outbox:
@@ -111,7 +113,7 @@ class Outbox:
 class Feed:
     """One subscriber's topics. Notices that it has not been sent merge into one for each topic."""
 
-    __slots__ = ("outbox", "pending", "subscription", "topics")
+    __slots__ = ("children", "outbox", "pending", "subscription", "topics")
 
     def __init__(self, outbox: Outbox, subscription: RequestId | None = None) -> None:
         self.outbox = outbox
@@ -119,19 +121,48 @@ class Feed:
         # Each topic, and the batch that carried its last notice (0 for none).
         self.topics: dict[str, int] = {}
         self.pending: dict[str, None] = {}
+        # By topic, the children that it has yet to be told of.
+        self.children: dict[str, dict[str, None]] | None = None
 
     def mark(self, topic: str) -> None:
         self.pending[topic] = None
         self.outbox.feeds[self] = None
         self.outbox.wake()
 
+    def mark_child(self, child: str, topic: str) -> None:
+        self.children = self.children or {}
+        children = self.children.setdefault(topic, {})
+        if len(children) < MOST_CHILDREN or child in children:
+            children[child] = None
+        else:
+            self.pending[topic] = None
+        self.outbox.feeds[self] = None
+        self.outbox.wake()
+
+    def forget(self, topic: str) -> None:
+        self.pending.pop(topic, None)
+        if self.children:
+            self.children.pop(topic, None)
+
     def take(self, batch: int) -> list[bytes]:
-        notices = []
+        notices = self._take_children(batch) if self.children else []
         for topic in self.pending:
             self.topics[topic] = batch
             notices.append(notice(topic, self.subscription))
         self.pending.clear()
         return notices
+
+    def _take_children(self, batch: int) -> list[bytes]:
+        parents: dict[str, list[str]] = {}
+        for topic, children in (self.children or {}).items():
+            self.topics[topic] = batch
+            for child in children:
+                parents.setdefault(child, []).append(topic)
+        self.children = None
+        for child in parents.keys() & self.pending:
+            del self.pending[child]
+            self.topics[child] = batch
+        return [notice(child, self.subscription, topics) for child, topics in parents.items()]
 
 
 class Pumps:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
+from mcpwire._protocol.revisions import REVISIONS, Revision
 from mcpwire.auth import AccessToken, AuthSettings, JWTVerifier, StaticToken, TokenVerifier
 
 MIB = 1024 * 1024
@@ -38,6 +39,7 @@ class Limits:
     shutdown_grace: float = 10
     stdin_grace: float = 3
     recheck_interval: float = 60
+    revocation_ttl: float = 7 * 24 * 3600
     max_event_bytes: int = 255 * 1024
     max_logged_events: int = 100_000
     max_log_bytes: int = 32 * MIB
@@ -104,6 +106,14 @@ def _flag(name: str, given: bool | None, default: bool = False) -> bool:
         raise ValueError(f"MCPWIRE_{name.upper()} must be true or false, not {text!r}") from None
 
 
+def _revisions(given: Sequence[str] | None) -> dict[str, Revision]:
+    """The newest comes first."""
+    wanted = _names("revisions", given)
+    if wanted is not None and not (wanted and set(wanted) <= REVISIONS.keys()):
+        raise ValueError(f"revisions takes some of {', '.join(REVISIONS)}, not {[*wanted]}")
+    return {name: each for name, each in REVISIONS.items() if name in (wanted or REVISIONS)}
+
+
 def _verifier_from_environment() -> TokenVerifier | None:
     token, jwks_url = _variable("token"), _variable("jwks_url")
     if token and jwks_url:
@@ -158,6 +168,7 @@ class Settings:
         self.stateless_http = _flag("stateless_http", options.get("stateless_http"))
         self.run_tasks = _flag("run_tasks", options.get("run_tasks"), default=True)
         self.console = _flag("console", options.get("console"))
+        self.revisions = _revisions(options.get("revisions"))
         self.dependency_overrides: dict[Any, Any] = {}
         # The app that the server was last mounted in, and what runs that mount's dependencies.
         self.mounted_in: Any = None

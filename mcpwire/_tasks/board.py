@@ -8,6 +8,7 @@ from typing import TypeAlias
 from mcpwire._backends.bus import Op
 from mcpwire._backends.tasks import MemoryTasks, Task, TaskStore
 from mcpwire._protocol.codes import Refusal
+from mcpwire._runtime.revocations import subject_in
 from mcpwire._runtime.runtime import Runtime, Runtimes
 
 Change: TypeAlias = Callable[[Task], Task | None]
@@ -38,6 +39,10 @@ class Board:
     def is_alone(self) -> bool:
         """Whether no other event loop of this process is going on."""
         return all(each is self.runtime or each.closing for each in self._runtimes.all)
+
+    def is_revoked(self, task: Task) -> bool:
+        revoked = self.runtime.revoked
+        return bool(revoked) and revoked.voids(subject_in(task.owner), task.created)
 
     async def change(self, task: Task, change: Change, by_its_run: bool = False) -> Task | None:
         """Starts from `task`, which may be stale. Returns what is stored then, if anything is."""

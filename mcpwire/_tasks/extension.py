@@ -167,9 +167,11 @@ class Tasks:
         return {"resultType": "task", **states.as_sent(task, self._settings.limits.task_ttl)}
 
     async def _own(self, request: Request, task_id: str, *, whole: bool = False) -> Task | None:
-        store = self._worker(request).board.store
-        task = await store.load(task_id, whole=whole) if _ID.fullmatch(task_id) else None
-        return task if task is not None and task.owner == request.caller.identity else None
+        board = self._worker(request).board
+        task = await board.store.load(task_id, whole=whole) if _ID.fullmatch(task_id) else None
+        if task is None or task.owner != request.caller.identity:
+            return None
+        return await board.change(task, states.revoked) if board.is_revoked(task) else task
 
     async def _admit(self, request: Request, task: Task) -> None:
         tool, servers = self._tools.entries.get(task.tool), self._definition.handlers.placement

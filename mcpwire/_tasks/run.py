@@ -71,6 +71,8 @@ class Run(Session):
             async with self._writing:
                 self._adopt(await self._board.insist(self.task, start, by_its_run=True))
         await self._catch_up()
+        if self._board.is_revoked(self.task):
+            return await self._write(states.revoked)
         if self._lost or self.runtime.closing:
             return await self.hand_back()
         self.stored = StoredCall(stored, self.task.id, self.runtime.settings)
@@ -90,6 +92,8 @@ class Run(Session):
 
     def _outcome(self) -> Change:
         (response, error), most = self._reply, self.limits.max_task_result_bytes
+        if self._board.is_revoked(self.task):
+            return states.revoked
         if response is None:
             return partial(states.interrupted, "its worker was stopped")
         if len(response) > most:

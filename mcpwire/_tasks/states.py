@@ -87,6 +87,11 @@ def cancelled(task: Task) -> Task | None:
     return None if task.place == "ended" else _ended(task, "cancelled", message=None)
 
 
+def revoked(task: Task) -> Task | None:
+    why = "Its caller's access was revoked"
+    return None if task.place == "ended" else _ended(task, "cancelled", message=why)
+
+
 def interruption(cause: str) -> MCPError:
     return MCPError(INTERNAL_ERROR, f"The task was interrupted: {cause}", {"reason": "interrupted"})
 

@@ -15,6 +15,7 @@ from mcpwire._backends.tasks import Task
 from mcpwire._log import logger
 from mcpwire._protocol import framing
 from mcpwire._protocol.codes import LIMIT_EXCEEDED, Refusal, not_run
+from mcpwire._runtime.revocations import Revocation
 from mcpwire._runtime.tally import Reading
 from mcpwire._server.threads import THREADS, OwnThreads
 from mcpwire._tasks import states
@@ -50,7 +51,14 @@ class Worker:
         board.on_queued = self.wake
         runtime.on_drain.append(self._wind_down)
         runtime.on_measure.append(self._measure)
+        runtime.on_revoke.append(self._revoke)
         runtime.spawn(self._patrol())
+
+    def _revoke(self, revocation: Revocation) -> None:
+        """One that is queued is cancelled when its turn comes, or when it is asked about."""
+        for run in self._runs:
+            if self.board.is_revoked(run.task):
+                run.cancel(run.task.id)
 
     def _measure(self, reading: Reading) -> None:
         # A server's event loops share one queue, so theirs do not add up.

@@ -111,6 +111,8 @@ class Rules:
                     network = self._network = await self._find_network()
                     draining = network.runtime.draining
                 refusal = self._app_guard and await self._app_guard(network.runtime, request)
+                if network.runtime.revoked and network.runtime.revoked.bars(request):
+                    raise bearer.invalid(request, settings, "The token was revoked")
                 answer = refusal or await network.answer(request)
         except MCPError as error:
             # A handler's errors are replies, so one that is raised here came before any.

@@ -103,6 +103,12 @@ class Courier:
             raise
         return self._senders[key].refreshed(clients_cursor) if key in self._senders else None
 
+    def rebuild(self, is_affected: Callable[[Webhook], bool]) -> None:
+        for key, sender in list(self._senders.items()):
+            if is_affected(sender.webhook):
+                self._drop(key)
+                self._apply(key, sender.webhook)
+
     def _apply(self, key: str, webhook: Webhook | None) -> None:
         sender = self._senders.get(key)
         if self._ended or (sender is not None and sender.webhook == webhook):

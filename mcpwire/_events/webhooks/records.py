@@ -42,6 +42,8 @@ class Webhook(BaseModel):
     # The fields and values that the author confined it to.
     confined: Object = {}
     expires: float = 0
+    # When its caller last asked for it. One that lacks this is older than any revocation.
+    refreshed: float = 0
     # Random. A subscription that lapses and is made again has the same id, but not this.
     generation: str
     # The cursor from which it began, and the client's own if there was a gap between the two.

@@ -25,6 +25,7 @@ from mcpwire._log import logger
 from mcpwire._protocol import events, framing
 from mcpwire._protocol.codes import bad_params
 from mcpwire._protocol.framing import Object
+from mcpwire._runtime.revocations import Revocation
 from mcpwire._runtime.runtime import Runtime
 from mcpwire._server.request import Request
 from mcpwire._server.sealing import fingerprint
@@ -55,11 +56,19 @@ class Webhooks:
         self._couriers: dict[str, Courier] = {}
         runtime.bus.responders[Op.WEBHOOK] = self._changed_elsewhere
         runtime.bus.on_resync.append(self._reload_all)
+        runtime.on_revoke.append(self._revoke)
+
+    def _is_revoked(self, webhook: Webhook) -> bool:
+        return self._runtime.revoked.voids(webhook.subject, webhook.refreshed)
+
+    def _revoke(self, revocation: Revocation) -> None:
+        for courier in self._couriers.values():
+            courier.rebuild(self._is_revoked)
 
     async def subscribe(
         self, request: Request, kind: EventKind, admit: Callable[[str], Awaitable[Selection]]
     ) -> Object:
-        key, delivery = _identify(request, kind)
+        asked_at, (key, delivery) = time.time(), _identify(request, kind)
         if (mode := delivery.get("mode")) not in (None, "webhook"):
             raise events.unsupported_mode(kind.key, mode)
         try:
@@ -83,9 +92,10 @@ class Webhooks:
         while True:
             stored = await self._tables.get(table, key)
             live = read_webhook(stored)
-            webhook = live if live and live.expires > time.time() else fresh
+            goes_on = live and live.expires > time.time() and not self._is_revoked(live)
+            webhook = live if live and goes_on else fresh
             webhook.confined, webhook.scopes = selection.confined, list(request.caller.scopes)
-            webhook.expires = time.time() + ttl
+            webhook.expires, webhook.refreshed = time.time() + ttl, asked_at
             webhook.set_key(signing_key, self._runtime.secrets)
             if await self._tables.swap(table, key, stored, webhook.model_dump_json().encode()):
                 break
@@ -130,18 +140,20 @@ class Webhooks:
             problem = "You have no subscription with that name, those arguments and that URL"
             raise MCPError(events.NOT_FOUND, problem, {"kind": "subscription"})
 
-    async def _delete(self, name: str, key: str) -> Webhook | None:
+    async def _delete(self, name: str, key: str, generation: str = "") -> Webhook | None:
         """Of several processes that try, only one is given the subscription."""
         table = webhooks_table(name)
         while webhook := read_webhook(stored := await self._tables.get(table, key)):
+            if generation not in ("", webhook.generation):
+                break
             if await self._tables.swap(table, key, stored, None):
                 await self._tables.release(_quota_of(webhook.principal), key)
                 await self._announce(name, key)
                 return webhook if webhook.expires > time.time() else None
         return None
 
-    async def _terminate(self, name: str, key: str, reason: MCPError) -> None:
-        if (webhook := await self._delete(name, key)) is not None:
+    async def _terminate(self, name: str, key: str, reason: MCPError, generation: str = "") -> None:
+        if (webhook := await self._delete(name, key, generation)) is not None:
             self._runtime.spawn(self._send_termination(webhook, reason))
 
     async def _send_termination(self, webhook: Webhook, reason: MCPError) -> None:
@@ -185,6 +197,10 @@ class Webhooks:
 
     def _build_sender(self, webhook: Webhook, progress: Progress) -> Sender | None:
         if (kind := self._kinds.get(webhook.name)) is None:
+            return None
+        if self._is_revoked(webhook):
+            reason = events.access_revoked()
+            self._runtime.spawn(self._terminate(kind.key, webhook.id, reason, webhook.generation))
             return None
         if not webhook.keys(self._runtime.secrets):
             logger.warning("The webhook %s waits for a refresh: its key has changed", webhook.id)

@@ -39,10 +39,14 @@ def has_expired(token: AccessToken) -> bool:
     return token.expires_at is not None and token.expires_at <= time.time()
 
 
+def invalid(request: HttpRequest, settings: Settings, message: str) -> Refusal:
+    headers = challenge(request, settings, "invalid_token", _offered(settings))
+    return Refusal(401, FORBIDDEN, message, headers=headers)
+
+
 def accepted(token: AccessToken | None, request: HttpRequest, settings: Settings) -> AccessToken:
     if token is None or has_expired(token):
-        headers = challenge(request, settings, "invalid_token", _offered(settings))
-        raise Refusal(401, FORBIDDEN, "The token is invalid or has expired", headers=headers)
+        raise invalid(request, settings, "The token is invalid or has expired")
     token = settings.with_short_scopes(token)
     if not set(settings.auth.required_scopes) <= set(token.scopes):
         refusal = InsufficientScope(settings.auth.required_scopes, settings)

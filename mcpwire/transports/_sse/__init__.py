@@ -9,7 +9,7 @@ from mcpwire._protocol.codes import bad_request, over_limit
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.revisions import FIRST
 from mcpwire._runtime.runtime import Runtime
-from mcpwire._runtime.session import Session
+from mcpwire._runtime.session import Session, SessionAdmission
 from mcpwire._runtime.source import Caller, Source
 from mcpwire._session.outbox import Pump
 from mcpwire.auth import AccessToken, LooseToken
@@ -51,7 +51,10 @@ class Sse:
 
         self._streams[session_id] = (session, request)
         runtime.sessions.add(session)
+        session.source = request
+        runtime.rechecks.hold(admission := SessionAdmission(session, request))
         request.cleanups += (session.close, lambda: self._streams.pop(session_id))
+        request.cleanups.append(lambda: runtime.rechecks.release(admission))
         _http.at_expiry(request, session.expire)
         return Stream(produce, ends_with_client=True)
 

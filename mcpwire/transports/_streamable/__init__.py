@@ -35,13 +35,13 @@ def _next_turn() -> Generator[None, None, None]:
     yield
 
 
-def _header_revision(headers: Headers) -> revisions.Revision:
+def _header_revision(headers: Headers, runtime: Runtime) -> revisions.Revision:
     """Refuses a revision that is not supported."""
     if (raw := headers.get(b"mcp-protocol-version")) is None:
         return revisions.ASSUMED
     version = raw.decode("latin-1").strip()
     if version not in revisions.REVISIONS:
-        raise revisions.unsupported_version(version)
+        raise revisions.unsupported_version(version, runtime.settings.revisions)
     return revisions.REVISIONS[version]
 
 
@@ -216,7 +216,8 @@ class Streamable:
         method, params = fields.get("method"), fields.get("params")
         params = params if type(params) is dict else {}
         request.message = fields
-        if revisions.claims_stateless(params.get("_meta")) or _header_revision(headers).stateless:
+        is_claimed = revisions.claims_stateless(params.get("_meta"))
+        if is_claimed or _header_revision(headers, self._runtime).stateless:
             if "id" in fields and type(method) is str:
                 check_standard(headers, method, params)
             request.mirrored = True
@@ -255,7 +256,8 @@ class Streamable:
 
     def _forgetful_session(self, request: HttpRequest) -> Session:
         session = _OneRequest(self._runtime, self._nowhere)
-        session.revision, session.forgetful = _header_revision(request.headers), True
+        session.revision = _header_revision(request.headers, self._runtime)
+        session.forgetful = True
         self._runtime.sessions.add(session)
         request.cleanups.append(session.leave)
         return session
@@ -303,10 +305,10 @@ class Streamable:
         return {}
 
     async def get(self, request: HttpRequest) -> Answer:
-        _header_revision(request.headers)
+        _header_revision(request.headers, self._runtime)
         return await self._streams.answer(await self._directory.find(request), request)
 
     async def delete(self, request: HttpRequest) -> Response:
-        _header_revision(request.headers)
+        _header_revision(request.headers, self._runtime)
         await self._directory.delete(await self._directory.find(request))
         return Response(200)

@@ -11,6 +11,7 @@ from mcpwire._backends.bus import Op
 from mcpwire._backends.sessions import Changes, Record
 from mcpwire._protocol.codes import Refusal, bad_request, over_limit
 from mcpwire._protocol.framing import Object
+from mcpwire._runtime.revocations import Revocation, subject_in
 from mcpwire._runtime.runtime import Runtime
 from mcpwire._runtime.session import CLIENT, LEVEL, TOPIC, Session
 from mcpwire._session.outbox import Pump
@@ -23,10 +24,16 @@ OWNER = "owner"
 USER = "user"
 # Set once a GET stream has been opened.
 STREAMED = "streamed"
+# The Unix time at which its owner got it. A record that lacks this is older than any revocation.
+OWNED = "owned"
 
 
 def unknown_session() -> Refusal:
     return bad_request("Unknown or expired session. Send initialize to open a new one", 404)
+
+
+# A broadcast or a revocation asks every session.
+_subject_of = functools.lru_cache(maxsize=65_536)(subject_in)
 
 
 class HttpSession(Session):
@@ -34,7 +41,7 @@ class HttpSession(Session):
     # The GET stream's.
     pump: Pump | None = None
     streamed = False
-    user = ""
+    user = owned = ""
 
     def __init__(self, runtime: Runtime, session_id: str, owner: str) -> None:
         super().__init__(runtime)
@@ -53,6 +60,10 @@ class HttpSession(Session):
         return Replay(self.limits.max_replay_bytes)
 
     @property
+    def subject(self) -> str | None:
+        return _subject_of(self.user or self.owner)
+
+    @property
     def busy(self) -> bool:
         return bool(self.connections or self.in_flight)
 
@@ -61,6 +72,7 @@ class HttpSession(Session):
         fields = {OWNER: self.owner, CLIENT: self._client_field}
         optional = {
             USER: self.user,
+            OWNED: self.owned,
             LEVEL: self.log_level,
             STREAMED: "1" if self.streamed else None,
         }
@@ -83,6 +95,7 @@ class HttpSession(Session):
     def apply(self, changes: Changes) -> None:
         super().apply(changes)
         self._client_field = changes.get(CLIENT) or self._client_field
+        self.owned = changes.get(OWNED) or self.owned
         if changes.get(USER, self.user) != self.user and (user := changes[USER]):
             self.user = user
             # Whoever opened the stream was not signed in. Its owner opens it again.
@@ -97,7 +110,7 @@ class HttpSession(Session):
 
     def follow(self, *, wanted: bool) -> None:
         """With several processes, only the one that holds the GET stream follows the topics."""
-        if self.runtime.bus.shared and not self.closed:
+        if self.runtime.bus.shared and not self.closed and self.refusal is None:
             self.following = wanted
             for topic in self.feed.topics:
                 (self.runtime.hub.add if wanted else self.runtime.hub.remove)(self.feed, topic)
@@ -112,11 +125,13 @@ class Directory:
         bus.listeners[Op.CHANGED] = self._changed
         bus.listeners[Op.DELETED] = lambda message: self._drop(message["session"])
         bus.on_resync.append(self._resync)
+        runtime.on_revoke.append(self._revoke)
         runtime.spawn(self._sweep())
 
     def new(self, request: HttpRequest) -> HttpSession:
         session = self._add(secrets.token_urlsafe(24), request.caller.token_identity)
         session.user = request.caller.app_identity
+        session.owned = str(time.time()) if request.caller.signed_in else ""
         session.saw_everything = not self._runtime.bus.shared
         return session
 
@@ -145,6 +160,9 @@ class Directory:
             record = await self._store.load(session_id)
             if record is None or not caller.may_use(record.get(USER) or record[OWNER]):
                 raise unknown_session()
+            owner = _subject_of(record.get(USER) or record[OWNER])
+            if self._runtime.revoked.voids(owner, float(record.get(OWNED, 0))):
+                raise unknown_session()
             if (session := self.live.get(session_id)) is None:
                 session = self._add(session_id, record[OWNER])
                 session.stored = True
@@ -160,7 +178,7 @@ class Directory:
         if session.closed and not self._runtime.closing:
             raise unknown_session()
         if caller.by_app and not (session.user or session.owner):
-            await session.update({USER: caller.identity})
+            await session.update({USER: caller.identity, OWNED: str(time.time())})
         self._used(session)
         return session
 
@@ -190,6 +208,12 @@ class Directory:
     def _drop(self, session_id: str) -> None:
         if (session := self.live.pop(session_id, None)) is not None:
             session.close("The session has ended", unknown_session())
+
+    def _revoke(self, revocation: Revocation) -> None:
+        """Each session then ends itself. Its record is refused at any later load, and expires."""
+        for session in [each for each in self.live.values() if revocation.hits(each.subject)]:
+            self._store.release(session.id)
+            del self.live[session.id]
 
     def _changed(self, message: Object) -> None:
         if (session := self.live.get(message["session"])) is not None:

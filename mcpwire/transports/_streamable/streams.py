@@ -9,6 +9,7 @@ from mcpwire._protocol.codes import INVALID_REQUEST, Refusal, bad_request, quote
 from mcpwire._protocol.framing import Object
 from mcpwire._protocol.topics import is_uri
 from mcpwire._runtime.runtime import Runtime
+from mcpwire._runtime.session import SessionAdmission
 from mcpwire._session.outbox import Pump
 from mcpwire.errors import MCPError
 from mcpwire.transports import _http
@@ -20,6 +21,16 @@ _EVENT_ID = re.compile(r"([0-9a-f]{12})\.([0-9]{1,18})\.([0-9]{1,18})")
 _STANDING = "0"
 # How long one read of a resumed stream waits, so that a process that dies is soon noticed.
 _POLL_SECONDS = 1.0
+
+
+class _StreamAdmission(SessionAdmission):
+    """The session outlives its stream."""
+
+    reopens = True
+    pump: Pump
+
+    def end(self, why: Refusal) -> None:
+        self.pump.stop()
 
 
 class Streams:
@@ -54,10 +65,16 @@ class Streams:
         await session.update({STREAMED: "1"})
         if runtime.bus.shared:
             session.apply(await runtime.session_store.load(session.id) or {})
+        admission = _StreamAdmission(session, request)
+        # Its token may have fewer scopes than the one that subscribed.
+        await runtime.rechecks.check_topics(admission, just_opened=True)
+        if session.refusal is not None:
+            raise session.refusal()
         # A client that comes back may leave a connection that only looks alive.
         if session.pump is not None:
             session.pump.stop()
-        session.pump = pump = Pump(outbox, runtime.limits, runtime.pumps)
+        session.pump = admission.pump = pump = Pump(outbox, runtime.limits, runtime.pumps)
+        runtime.rechecks.hold(admission)
         session.follow(wanted=True)
         # Notices merge, so in place of a log, whatever may have gone unheard is announced again.
         for topic, batch in feed.topics.items():
@@ -76,6 +93,7 @@ class Streams:
             return not pump.broken
 
         def finish() -> None:
+            runtime.rechecks.release(admission)
             if session.pump is pump:
                 session.pump = None
                 session.follow(wanted=False)

@@ -1,0 +1,55 @@
+"""Whom the server has revoked, and when. All that a subject began before then is void."""
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from mcpwire._protocol import framing
+from mcpwire._runtime.source import Source
+from mcpwire._session.peer import Call
+
+
+def name_of(subject: object) -> str | None:
+    """A verifier may give a database's number or a UUID, which names the same subject as text."""
+    return None if subject is None else str(subject)
+
+
+def subject_in(identity: str) -> str | None:
+    """From the owner that is stored with a session or a task."""
+    return name_of(framing.decode(identity.encode())[0]) if identity else None
+
+
+class Revoked(dict[str, float]):
+    """Each subject, and the Unix time of their last revocation."""
+
+    def voids(self, subject: object, begun: float) -> bool:
+        return subject is not None and begun < self.get(str(subject), 0)
+
+    def bars(self, source: Source) -> bool:
+        """Whether it was let in before a revocation, or with a token that was issued before."""
+        issued = (source.token.claims or {}).get("iat") if source.token else None
+        since = min(source.since, issued) if isinstance(issued, int | float) else source.since
+        return self.voids(source.caller.subject, since)
+
+    def learn(self, subject: str, when: float) -> bool:
+        """Whether it is news."""
+        if is_new := when > self.get(subject, 0):
+            self[subject] = when
+        return is_new
+
+    def forget_older_than(self, seconds: float) -> None:
+        horizon = time.time() - seconds
+        for subject in [each for each, when in self.copy().items() if when < horizon]:
+            self.pop(subject, None)
+
+
+@dataclass(eq=False, repr=False)
+class Revocation:
+    """One piece of news, as each part of a runtime acts on it."""
+
+    subjects: Collection[str]
+    # Those that are left to end by themselves: the one that revokes, and streams that were told.
+    spared: set[Call]
+
+    def hits(self, subject: object) -> bool:
+        return name_of(subject) in self.subjects
