@@ -14,6 +14,8 @@ from mcpwire.auth import AccessToken
 # In Base64 it has a "+", a "/" and padding, none of which a subprotocol may hold.
 TOKEN = "ada:>>>???/+="
 OPERATOR = "operator"
+# Before any revocation.
+ISSUED = {"iat": 1}
 
 
 class Tokens:
@@ -22,8 +24,9 @@ class Tokens:
     async def verify_token(self, token):
         if token.startswith("brief:"):
             return AccessToken(subject="ada", expires_at=time.time() + float(token[6:]))
-        scopes = {TOKEN: [], OPERATOR: ["mcpwire:stats"]}.get(token)
-        return None if scopes is None else AccessToken(token=token, subject="ada", scopes=scopes)
+        if token == OPERATOR:
+            return AccessToken(token=token, subject="olga", scopes=["mcpwire:stats"], claims=ISSUED)
+        return AccessToken(token=token, subject="ada", claims=ISSUED) if token == TOKEN else None
 
 
 class Name(BaseModel):

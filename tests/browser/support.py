@@ -9,7 +9,7 @@ from pathlib import Path
 from playwright.async_api import async_playwright, expect
 
 from tests.client.network import Proxy
-from tests.support import MCPWIRE, PATIENCE, ROOT, free_port, launched, need
+from tests.support import MCPWIRE, PATIENCE, ROOT, free_port, launched, need, serving
 
 # What the tests' scripts share.
 PRELUDE = """async () => {
@@ -21,6 +21,7 @@ PRELUDE = """async () => {
   window.failure = (promise) => promise.then(() => null,
     ({ name, code, message, mayHaveRun }) => ({ name, code, message, mayHaveRun }));
 }"""
+FOLLOW = "void mcp.follow('value://a', ([{ text }]) => seen.push(+text), { onError })"
 
 
 @contextlib.asynccontextmanager
@@ -37,6 +38,17 @@ async def chromium():
 async def load_client(page, address):
     await page.goto(f"http://{address}/mcp/blank")
     await page.evaluate(PRELUDE)
+
+
+@contextlib.asynccontextmanager
+async def connected(page, server, options="{}", through=None):
+    async with contextlib.AsyncExitStack() as stack:
+        address = await stack.enter_async_context(serving(server.asgi()))
+        proxy = through and await stack.enter_async_context(through([port_of(address)]))
+        await load_client(page, proxy.address if proxy else address)
+        await page.evaluate(f"void start({options})")
+        await page.wait_for_function("mcp.state !== 'connecting'")
+        yield proxy or address
 
 
 def frames_of(page):

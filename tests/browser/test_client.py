@@ -1,7 +1,6 @@
 """The JavaScript client in Chromium, against a server in this process."""
 
 import asyncio
-import contextlib
 import json
 import re
 
@@ -12,27 +11,15 @@ from starlette.responses import HTMLResponse
 
 from mcpwire import Limits, MCPError, RateLimitError
 from tests.browser.app import TOKEN, Tokens, build
-from tests.browser.support import Distant, frames_of, load_client, port_of, press, serve
+from tests.browser.support import FOLLOW, Distant, connected, frames_of, port_of, press, serve
 from tests.client.network import Proxy
 from tests.support import ROOT, serving, until
 
 pytestmark = pytest.mark.anyio
 
-FOLLOW = "void mcp.follow('value://a', ([{ text }]) => seen.push(+text), { onError })"
 EVENTS = """(args) => void mcp.events(args.name ?? "counted", args.filters ?? {},
   (event) => { seen.push(event.data.number); window.cursor = event.cursor },
   { cursor: args.cursor, onGap: () => seen.push("gap"), onError })"""
-
-
-@contextlib.asynccontextmanager
-async def connected(page, server, options="{}", through=None):
-    async with contextlib.AsyncExitStack() as stack:
-        address = await stack.enter_async_context(serving(server.asgi()))
-        proxy = through and await stack.enter_async_context(through([port_of(address)]))
-        await load_client(page, proxy.address if proxy else address)
-        await page.evaluate(f"void start({options})")
-        await page.wait_for_function("mcp.state !== 'connecting'")
-        yield proxy or address
 
 
 def put(server, value, name="a"):

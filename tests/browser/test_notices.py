@@ -1,98 +1,79 @@
-"""What a server can do to a page's subscriptions, played by a stand-in for its socket."""
+"""What a server can do to a page that is following it."""
 
 import json
 
 import pytest
 from playwright.async_api import expect
 
-from tests.browser.app import build
-from tests.browser.support import entry, load_client, press
+from mcpwire import Limits
+from tests.browser.app import OPERATOR, TOKEN, Tokens, build
+from tests.browser.support import FOLLOW, connected, entry, press, sign_in
 from tests.support import serving, until
 
 pytestmark = pytest.mark.anyio
 
-FOLLOW = "void mcp.follow('value://a', ([{ text }]) => seen.push(+text), { onError })"
-ENDED = "notifications/mcpwire/subscription_ended"
-LOST = {"code": -31003, "message": "No longer yours", "data": {"uri": "value://a"}}
 
-
-class Between:
-    """Passes a page's frames on to the real server, and can add its own."""
-
-    def __init__(self):
-        self.listens = []
-
-    def carry(self, socket):
-        self.socket, server = socket, socket.connect_to_server()
-
-        def sent(frame):
-            if "resourceSubscriptions" in frame:
-                self.listens.append(json.loads(frame)["id"])
-            server.send(frame)
-
-        socket.on_message(sent)
-
-    def notify(self, method, **params):
-        params["_meta"] = {"io.modelcontextprotocol/subscriptionId": self.listens[-1]}
-        self.socket.send(json.dumps({"jsonrpc": "2.0", "method": method, "params": params}))
-
-
-@pytest.fixture
-async def following(page):
-    server, between = build(console=True), Between()
-    await page.route_web_socket("**/mcp", lambda socket: between.carry(socket))
-    async with serving(server.asgi()) as between.address:
-        await load_client(page, between.address)
-        await page.evaluate(f"start(); {FOLLOW}")
+async def test_a_change_to_a_child_or_another_spelling_rereads_what_is_followed(page):
+    async with connected(page, server := build()):
+        await page.evaluate(FOLLOW.replace("value://a", "value://a%20b"))
         await page.wait_for_function("seen.length")
-        yield server, between
+        server.values["a b"] = 4
+        server.notify_updated("value://child", parents=["value://a%20b"])
+        await page.wait_for_function("seen.at(-1) === 4")
+        server.values["a b"] = 5
+        server.notify_updated("value://a b")
+        await page.wait_for_function("seen.at(-1) === 5")
 
 
-async def test_a_notice_of_a_child_rereads_what_is_followed(page, following):
-    server, between = following
-    server.values["a"] = 4
-    between.notify("notifications/resources/updated", uri="value://a/child")
-    await page.wait_for_function("seen.at(-1) === 4")
+async def test_a_revoked_page_goes_on_only_if_it_has_another_token(page):
+    server = build(token_verifier=Tokens())
+    options = f"{{ token: () => window.token ?? {json.dumps(TOKEN)} }}"
+    async with connected(page, server, options):
+        await page.evaluate(FOLLOW)
+        await page.wait_for_function("seen.length")
+        await page.evaluate(f"window.token = '{OPERATOR}'")
+        server.values["a"] = 4
+        await server.revoke("ada")
+        await page.wait_for_function("seen.at(-1) === 4")
+        await server.revoke("olga")
+        await page.wait_for_function("mcp.state === 'unauthorized'")
 
 
-@pytest.mark.parametrize("code", [1001, 1008])
-async def test_a_closed_socket_is_replaced_and_the_value_read_again(page, following, code):
-    server, between = following
-    server.values["a"] = 4
-    await between.socket.close(code=code, reason="Go")
-    await page.wait_for_function("seen.at(-1) === 4")
-    assert await page.evaluate("[states[1], errors]") == [["reconnecting", "Go"], []]
+async def test_the_console_says_why_a_subscription_ended_and_signs_a_revoked_caller_out(page):
+    server = build(console=True, token_verifier=Tokens(), limits=Limits(recheck_interval=0.1))
+    allowed = {"value://a"}
+    server.on_subscribe(lambda uri, ctx: uri in allowed)
+    async with serving(server.asgi()) as address:
+        await page.goto(f"http://{address}/")
+        await sign_in(page, TOKEN)
+        value = await press(await entry(page, "value://{name}", name="a"), "Follow")
+        await expect(value.locator("pre")).to_have_text("0")
+        allowed.clear()
+        await expect(value.get_by_role("status")).to_have_text("Ended by the server")
+        await expect(value.get_by_role("alert")).to_contain_text("value://a")
+
+        await server.revoke("ada")
+        await expect(page.locator("#state")).to_have_text("Not signed in")
+        assert await page.locator(".entry").count() == 0
 
 
-async def test_an_ended_subscription_is_reported_and_not_made_again(page, following):
-    server, between = following
-    between.notify(ENDED, uri="value://a", error=LOST)
-    await until(lambda: server.stats()["subscriptions"] == 0)
-    await between.socket.close(code=1001)
-    await page.wait_for_function("states.length === 3")
-    await page.evaluate("mcp.call('pid')")
-    errors = "errors.map(({ code, message, data, ended }) => ({ code, message, data, ended }))"
-    assert await page.evaluate(errors) == [LOST | {"ended": True}] and len(between.listens) == 1
+async def test_a_listen_is_told_which_of_its_resources_it_has_lost(page):
+    server, allowed = build(limits=Limits(recheck_interval=0.1)), ["value://a", "value://b"]
+    server.on_subscribe(lambda uri, ctx: uri in allowed)
+    listen = """(resourceSubscriptions) => void mcp.listen({ resourceSubscriptions },
+      (method, { uri }) => seen.push([method, uri]), { onError })"""
+    async with connected(page, server):
+        await page.evaluate(listen, allowed)
+        await until(lambda: server.stats()["subscriptions"] == 2)
+        allowed.pop()
+        await page.wait_for_function("seen.length === 2")
+        ended = ["notifications/mcpwire/subscription_ended", "value://b"]
+        assert await page.evaluate("[seen[1], errors]") == [ended, []]
 
 
-async def test_the_console_says_that_a_subscription_has_ended(page, following):
-    _, between = following
-    await page.goto(f"http://{between.address}/")
-    value = await press(await entry(page, "value://{name}", name="a"), "Follow")
-    await expect(value.locator("pre")).to_have_text("0")
-    between.notify(ENDED, uri="value://a", error=LOST)
-    await expect(value.get_by_role("alert")).to_have_text("No longer yours")
-    await expect(value.get_by_role("status")).to_have_text("Ended by the server")
-
-
-@pytest.mark.parametrize("code", [-32600, -32601, -32602, -32022])
-async def test_the_console_names_the_revision_that_a_server_lacks(page, code):
-    def refuse(socket):
-        reply = {"jsonrpc": "2.0", "error": {"code": code, "message": "Sessions only"}}
-        socket.on_message(lambda it: socket.send(json.dumps(reply | {"id": json.loads(it)["id"]})))
-
-    await page.route_web_socket("**/mcp", refuse)
-    async with serving(build(console=True).asgi()) as address:
+async def test_the_console_names_the_revision_that_a_server_lacks(page):
+    async with serving(build(console=True, revisions=["2025-11-25"]).asgi()) as address:
         await page.goto(f"http://{address}/")
         await expect(page.locator("#problem")).to_contain_text("needs MCP revision 2026-07-28")
+        await expect(page.locator("#problem")).to_contain_text("2025-11-25")
         await expect(page.locator("#state")).to_have_text("Closed")
