@@ -171,19 +171,21 @@ class Runtime:
         bus.listeners[Op.NOTIFY] = bus.listeners[Op.NOTIFY_ONE] = notified
         bus.listeners[Op.REVOKED] = lambda message: self.revoke(message["subjects"])
         await bus.start()
-        bus.on_resync += [hub.publish_all, lambda: self.spawn(self._agree_on_revocations(database))]
-        if bus.is_up:
-            await asyncio.wait([self.spawn(self._agree_on_revocations(database))], timeout=TIMEOUT)
+        bus.on_resync += [hub.publish_all, self.sync_revocations]
+        await asyncio.wait([self.sync_revocations()], timeout=TIMEOUT)
 
-    async def _agree_on_revocations(self, database: "Database") -> None:
+    def sync_revocations(self) -> "asyncio.Task[None]":
+        return self.spawn(self._sync_revocations())
+
+    async def _sync_revocations(self) -> None:
         from mcpwire._backends.redis_revocations import exchange
 
         self.revoked.forget_older_than(ttl := self.limits.revocation_ttl)
-        while True:
+        # Once the bus is down, its resync starts this anew.
+        while self.database is not None and self.bus.is_up:
             with contextlib.suppress(MCPError):
-                return self.revoke(await exchange(database, self.revoked.copy(), ttl))
-            if not self.bus.is_up:
-                return None
+                self.revoke(await exchange(self.database, self.revoked.copy(), ttl))
+                return
             await asyncio.sleep(1)
 
     def revoke(self, subjects: Mapping[str, float], spared: Call | None = None) -> None:
@@ -363,7 +365,7 @@ class Runtimes:
         for runtime in self.all:
             runtime.dispatch, runtime.rechecks.judge = self.new_dispatch()
 
-    def on_each(self, action: Callable[[Runtime], None]) -> None:
+    def on_each(self, action: Callable[[Runtime], object]) -> None:
         """From any thread, have each runtime do this soon on its own loop."""
         for runtime in self.all:
             if not runtime.loop.is_closed():
@@ -394,7 +396,11 @@ class Runtimes:
         if url := self.settings.redis:
             from mcpwire._backends.redis_revocations import store
 
-            store(url, self.name, subjects, self.settings.limits.revocation_ttl)
+            try:
+                store(url, self.name, subjects, self.settings.limits.revocation_ttl)
+            except ConnectionError:
+                self.on_each(Runtime.sync_revocations)
+                raise
 
     @property
     def publisher(self) -> "Publisher":
