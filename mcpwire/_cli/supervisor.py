@@ -171,6 +171,7 @@ class Supervisor:
         self._stopping = True
 
     def _on_hangup(self, *_: object) -> None:
+        self._resume_at = 0
         for worker in self._workers:
             worker.outdated = True
 
@@ -212,18 +213,24 @@ class Supervisor:
         return [worker for worker in self._workers if worker.outdated]
 
     def _retire_outdated(self) -> None:
+        for worker in self._outdated:
+            # It may be stuck in its start, and would then hold up every later deploy.
+            if not worker.started:
+                self._retire(worker)
         has_spare = sum(worker.started for worker in self._workers) > self._hosting.workers
         if has_spare:
-            worker = (self._outdated or self._workers)[0]
-            self._workers.remove(worker)
-            self._replaced[worker] = time.monotonic() + self._stop_seconds
-            worker.ask_to_stop()
+            self._retire((self._outdated or self._workers)[0])
             if not self._outdated:
                 _say("Every worker has been replaced")
         for worker, deadline in list(self._replaced.items()):
             if worker.process.exitcode is not None or time.monotonic() > deadline:
                 del self._replaced[worker]
                 worker.reap(0)
+
+    def _retire(self, worker: Worker) -> None:
+        self._workers.remove(worker)
+        self._replaced[worker] = time.monotonic() + self._stop_seconds
+        worker.ask_to_stop()
 
     def _ended(self, worker: Worker) -> None:
         status = worker.process.exitcode

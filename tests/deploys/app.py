@@ -26,10 +26,13 @@ async def note(ctx: Context, key: str, seconds: float = 0, ask: bool = False) ->
     return f"{RELEASE} {os.getpid()}"
 
 
+server.tool(name="note_in_task", task=True)(note)
+
+
 @server.tool
 async def hold(ctx: Context, until: str = "released") -> str:
     """Ends when the file exists."""
-    await ctx.notify("notifications/working", {"pid": os.getpid()})
+    await ctx.notify("notifications/working")
     while not os.path.exists(until):
         await asyncio.sleep(0.02)
     return "held"

@@ -15,7 +15,12 @@ from tests.support import PATIENCE, until
 URI = "item://a"
 OFFICIAL = ["sdk-auto", "sdk-legacy"]
 # Each client makes these side by side. The slow one is always running at a signal.
-CALLS = [{}, {"seconds": 0.4}, {"ask": True}]
+CALLS = [
+    ("note", {}),
+    ("note", {"seconds": 0.4}),
+    ("note", {"ask": True}),
+    ("note_in_task", {"seconds": 0.4}),
+]
 
 
 async def answer(*_):
@@ -75,17 +80,17 @@ class Load:
             user = client(kind, self.address, elicitation_callback=answer)
         async with user, asyncio.TaskGroup() as group:
             following = group.create_task(self._follow(kind, user))
-            await asyncio.gather(*(self._call(kind, user, each) for each in self.calls))
+            await asyncio.gather(*(self._call(kind, user, *each) for each in self.calls))
             following.cancel()
 
-    async def _call(self, kind, user, arguments):
+    async def _call(self, kind, user, tool, arguments):
         while not self._done.is_set():
             key = str(next(self._keys))
             try:
-                result = await user.call_tool("note", {"key": key, **arguments})
+                result = await user.call_tool(tool, {"key": key, **arguments})
                 assert not result.is_error, result.content
             except Exception as error:
-                self.failures.append((kind, arguments, repr(error)))
+                self.failures.append((kind, tool, arguments, repr(error)))
             else:
                 self.answered.append(key)
                 self.releases[kind, result.content[0].text.split()[0]] += 1

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import shutil
 import sys
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import httpx2
 from tests.deployment.peers import http
 from tests.support import MCPWIRE, PATIENCE, launched, until
 
+SOURCE = Path(__file__).with_name("app.py").read_text()
 COMMANDS = {
     "serve": [*MCPWIRE, "serve", "app.py:server"],
     "workers": [*MCPWIRE, "serve", "app.py:server", "--workers", "2"],
@@ -21,10 +21,11 @@ COMMANDS = {
 class Site:
     def __init__(self, cluster, folder):
         self.cluster, self.folder = cluster, folder
-        self.source = Path(shutil.copy(Path(__file__).with_name("app.py"), folder))
+        self.source = folder / "app.py"
+        self.source.write_text(SOURCE)
 
-    def release(self, value='"new"'):
-        self.source.write_text(self.source.read_text().replace('"old"', value))
+    def release(self, before=""):
+        self.source.write_text(before + SOURCE.replace('"old"', '"new"'))
 
     async def start(self, kind, port=None, **variables):
         usual = {"MCPWIRE_REDIS": self.cluster.url, "PYTHONDONTWRITEBYTECODE": "1"}
@@ -36,8 +37,8 @@ class Site:
         await health_is(200, server)
         return server
 
-    def end_holds(self):
-        (self.folder / "released").touch()
+    def end_holds(self, until="released"):
+        (self.folder / until).touch()
 
     @property
     def runs(self):

@@ -1,0 +1,67 @@
+"""SIGHUP under `--workers`, when the release or a call does not play along."""
+
+import asyncio
+import contextlib
+import signal
+
+import psutil
+import pytest
+
+from tests.deployment.peers import WAYS, Peer, client, text
+from tests.deploys.site import exits, health_is
+from tests.support import PATIENCE, until
+
+pytestmark = pytest.mark.anyio
+REPLACED = "Every worker has been replaced"
+
+
+async def release_of(server):
+    async with Peer("http", server.address) as peer:
+        return text(await peer.call("note", key="")).split()[0]
+
+
+async def test_code_that_fails_or_hangs_at_its_start_leaves_the_old_workers_serving(site):
+    server = await site.start("workers")
+    old = psutil.Process(server.process.pid).children()
+    for code, words in (
+        ("raise RuntimeError\n", "A new worker did not start; the old ones go on"),
+        ("import time; print('stuck', flush=True); time.sleep(100)\n", "stuck"),
+    ):
+        site.release(before=code)
+        server.process.send_signal(signal.SIGHUP)
+        await until(lambda words=words: words in server.output)
+        assert await release_of(server) == "old"
+        assert all(each.is_running() for each in old)
+    site.release()
+    server.process.send_signal(signal.SIGHUP)
+    await until(lambda: REPLACED in server.output)
+    await until(lambda: len(psutil.Process(server.process.pid).children()) == len(old))
+    assert await release_of(server) == "new"
+
+
+async def test_a_long_call_ends_on_its_old_worker_while_its_client_goes_on_at_a_new_one(site):
+    server = await site.start("workers", MCPWIRE_SHUTDOWN_GRACE="100")
+    async with contextlib.AsyncExitStack() as stack:
+        working = []
+
+        async def heard(client, message):
+            working.append(message)
+
+        users = [client(way, server.address, message_handler=heard) for way in WAYS]
+        for user in users:
+            await stack.enter_async_context(user)
+        holds = asyncio.gather(*(user.call_tool("hold") for user in users))
+        await until(lambda: len(working) == len(users))
+        site.release()
+        server.process.send_signal(signal.SIGHUP)
+        await until(lambda: REPLACED in server.output)
+        for user in users:
+            async with asyncio.timeout(PATIENCE):
+                while "old" in (await user.call_tool("note", {"key": ""})).content[0].text:
+                    await asyncio.sleep(0.02)
+        # A stop waits for the workers that were replaced, too.
+        server.process.terminate()
+        await health_is(None, server)
+        site.end_holds()
+        assert [each.content[0].text for each in await holds] == ["held"] * len(users)
+    await exits(server)
