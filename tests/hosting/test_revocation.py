@@ -160,10 +160,10 @@ async def test_running_and_queued_tasks_are_cancelled(cluster):
     runner = await worker(cluster, MCPWIRE_MAX_RUNNING_TASKS="1")
     web = await worker(cluster, MCPWIRE_RUN_TASKS="0")
     async with client_of(web, "ada") as ada, client_of(web, "bob") as bob:
-        running = await ada.call_tool_task("work", {"label": "first"})
+        running = await ada.start_tool("work", {"label": "first"})
         await until(lambda: "first began" in runner.output)
-        queued = await ada.call_tool_task("work", {"label": "second"})
-        await bob.call_tool_task("work", {"label": "third"})
+        queued = await ada.start_tool("work", {"label": "second"})
+        await bob.start_tool("work", {"label": "third"})
 
         await call(web.address, "revoke", subject="ada")
 
@@ -178,7 +178,8 @@ async def test_a_task_in_memory_is_cancelled_and_a_number_names_a_subject(capsys
     server = make()
     async with server.running():
         async with Client(server, access_token=AccessToken(subject=7)) as seven:
-            task = await seven.call_tool_task("work", {"label": "own"})
+            task = await seven.start_tool("work", {"label": "own"})
+            await until(lambda: "own began" in capsys.readouterr().out)
             await server.revoke("7")
             assert (await task.status()).status == "cancelled"
         assert "own ended" in capsys.readouterr().out
