@@ -8,10 +8,7 @@ from mcpwire._backends.eventlog import Log
 from mcpwire._backends.tables import MemoryTables, Tables
 from mcpwire._events.exclusive import Job, Lease
 from mcpwire._events.kinds import EventKind
-from mcpwire._events.streams import Stream
 from mcpwire._events.tail import Tail
-from mcpwire._protocol.events import access_revoked
-from mcpwire._runtime.revocations import Revocation
 from mcpwire._runtime.runtime import Runtime
 from mcpwire._runtime.tally import Reading
 from mcpwire.errors import MCPError
@@ -32,15 +29,6 @@ class RunningEvents:
         self._tails: dict[Log, Tail] = {}
         self._sources: dict[str, asyncio.Task[None]] = {}
         runtime.on_measure.append(self._measure)
-        runtime.on_revoke.append(self._revoke)
-
-    def _revoke(self, revocation: Revocation) -> None:
-        for subscriber in [each for tail in self._tails.values() for each in tail.subscribers]:
-            if isinstance(subscriber, Stream) and revocation.hits(
-                subscriber.call.source.caller.subject
-            ):
-                subscriber.terminate(access_revoked())
-                revocation.spared.add(subscriber.call)
 
     def _measure(self, reading: Reading) -> None:
         for tail in self._tails.copy().values():

@@ -35,7 +35,6 @@ class Stream(Subscriber):
     ) -> None:
         super().__init__(tail, selection, cursor)
         self._outbox, self._session = request.channel.outbox, request.channel.session
-        self.call = request.channel.call
         self._loop = request.runtime.loop
         self._ending = ending
         self._replaced: asyncio.Future[None] = self._loop.create_future()
@@ -107,6 +106,9 @@ class Stream(Subscriber):
             self._send(events.TERMINATED, {"error": framing.error_object(error)})
             self.stop()
 
+    def shut_out(self, why: MCPError) -> None:
+        self.terminate(events.forbidden(why))
+
     def stop(self) -> None:
         super().stop()
         self._timer.cancel()
@@ -124,6 +126,7 @@ async def stream(request: Request, admit: Admit) -> Object:
         request.channel.call.on_finish = subscriber.stop
         subscriber.confirm(start, truncated=after not in (None, start))
         subscriber.start()
+        request.runtime.terminators[request.channel.call] = subscriber.shut_out
         try:
             if tail.withdrawn is not None:
                 subscriber.terminate(tail.withdrawn)
@@ -132,6 +135,7 @@ async def stream(request: Request, admit: Admit) -> Object:
         finally:
             subscriber.stop()
             request.channel.call.on_finish = None
+            del request.runtime.terminators[request.channel.call]
     return tag_of(request)
 
 
@@ -154,5 +158,5 @@ async def _verify_again(request: Request) -> None:
     try:
         await verify_again(source, request.runtime.settings)
     except Refusal as refusal:
-        raise MCPError(events.FORBIDDEN, refusal.message) from None
+        raise events.forbidden(refusal) from None
     request.source, request.caller, request.memory = source, source.caller, None

@@ -4,7 +4,7 @@ import base64
 import hmac
 from datetime import UTC, datetime
 
-from mcpwire._protocol.codes import quoted, revoked
+from mcpwire._protocol.codes import quoted
 from mcpwire._protocol.framing import Object
 from mcpwire.errors import MCPError
 
@@ -52,8 +52,7 @@ def unsupported_mode(name: str, mode: object) -> MCPError:
     return MCPError(UNSUPPORTED, f"{name} cannot be delivered by {quoted(mode)} here", data)
 
 
-def access_revoked() -> MCPError:
-    refusal = revoked()
+def forbidden(refusal: MCPError) -> MCPError:
     return MCPError(FORBIDDEN, refusal.message, refusal.data)
 
 

@@ -48,8 +48,8 @@ class Revocation:
     """One piece of news, as each part of a runtime acts on it."""
 
     subjects: Collection[str]
-    # Those that are left to end by themselves: the one that revokes, and streams that were told.
-    spared: set[Call]
+    # The call that revokes, which is left to end by itself.
+    spared: Call | None
 
     def hits(self, subject: object) -> bool:
         return name_of(subject) in self.subjects

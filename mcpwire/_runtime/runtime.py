@@ -83,6 +83,8 @@ class Runtime:
         self.sessions: set[_Session] = set()
         # What ends each open listen request or event stream, and its session.
         self.listens: dict[asyncio.Future[None], _Session] = {}
+        # What ends each event stream with the reason why its caller is shut out.
+        self.terminators: dict[Call, Callable[[MCPError], None]] = {}
         # What transports and extensions keep for as long as the runtime lives.
         self.extensions: dict[type, Any] = {}
         self.on_stop: list[Callable[[], None]] = []
@@ -191,7 +193,7 @@ class Runtime:
     def revoke(self, subjects: Mapping[str, float], spared: Call | None = None) -> None:
         if news := {each for each, when in subjects.items() if self.revoked.learn(each, when)}:
             self.revoked.forget_older_than(self.limits.revocation_ttl)
-            revocation = Revocation(news, {spared} if spared else set())
+            revocation = Revocation(news, spared)
             for end in (*self.on_revoke, *(session.revoke for session in self.sessions)):
                 end(revocation)
 
@@ -206,7 +208,8 @@ class Runtime:
         """Run background work until the runtime stops, by default in an empty context."""
         task = self.loop.create_task(work, context=context or contextvars.Context())
         self._tasks.add(task)
-        task.add_done_callback(self._reap)
+        # The current context would keep the request that happened to start it.
+        task.add_done_callback(self._reap, context=contextvars.Context())
         return task
 
     def _reap(self, task: "asyncio.Task[Any]") -> None:

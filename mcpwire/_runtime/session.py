@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterable, Callable, Collection, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -186,23 +186,34 @@ class Session(Peer):
         is_theirs = revocation.hits(self.subject)
         for key, call in list(self.in_flight.items()):
             is_hit = is_theirs or revocation.hits(call.source.caller.subject)
-            if is_hit and call not in revocation.spared:
+            if is_hit and (terminate := self.runtime.terminators.get(call)):
+                terminate(revoked())
+            elif is_hit and call is not revocation.spared:
                 self.cancel(key, revoked())
         if is_theirs:
             self._take_no_more(revoked)
+
+    def shut_out(self, why: Refusal) -> None:
+        """Its caller has failed a check, which is as if their token had expired."""
+        told = self.runtime.terminators.keys() & self.in_flight.values()
+        for call in told:
+            self.runtime.terminators[call](why)
+        self.expire(lambda: Refusal(why.status, why.code, why.message), told)
 
     def _take_no_more(self, refusal: Callable[[], Refusal]) -> None:
         self.refusal, self.following = refusal, False
         self.runtime.hub.remove_all(self.feed)
         self.runtime.spawn(self.wind_down(None))
 
-    def expire(self, refusal: Callable[[], Refusal] = token_expired) -> None:
+    def expire(
+        self, refusal: Callable[[], Refusal] = token_expired, ending: Collection[Call] = ()
+    ) -> None:
         """Subscriptions end now. Admitted calls get their replies, and then the session closes."""
         self._take_no_more(refusal)
         streams = [call for call in self.in_flight.values() if is_long_lived(call.method)]
         if len(self.in_flight) > len(streams):
             self.outbox.send(framing.notification(TOKEN_EXPIRED))
-        for call in streams:
+        for call in (each for each in streams if each not in ending):
             self.cancel(call.id)
             self.outbox.send(framing.notification(CANCELLED, {"requestId": call.id}))
 
@@ -230,7 +241,7 @@ class SessionAdmission(Admission):
 
     def end(self, why: Refusal) -> None:
         if self.session.refusal is None:
-            self.session.expire(lambda: Refusal(why.status, why.code, why.message))
+            self.session.shut_out(why)
 
     async def drop(self, uri: str, why: MCPError) -> None:
         await self.session.update({TOPIC + uri: None})

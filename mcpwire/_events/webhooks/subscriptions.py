@@ -23,7 +23,7 @@ from mcpwire._events.webhooks.sender import Sender, control_id, retry_delays
 from mcpwire._events.webhooks.verification import EndpointVerifier
 from mcpwire._log import logger
 from mcpwire._protocol import events, framing
-from mcpwire._protocol.codes import bad_params
+from mcpwire._protocol.codes import bad_params, revoked
 from mcpwire._protocol.framing import Object
 from mcpwire._runtime.revocations import Revocation
 from mcpwire._runtime.runtime import Runtime
@@ -199,7 +199,7 @@ class Webhooks:
         if (kind := self._kinds.get(webhook.name)) is None:
             return None
         if self._is_revoked(webhook):
-            reason = events.access_revoked()
+            reason = events.forbidden(revoked())
             self._runtime.spawn(self._terminate(kind.key, webhook.id, reason, webhook.generation))
             return None
         if not webhook.keys(self._runtime.secrets):
