@@ -28,8 +28,9 @@ async def answer(*_):
 
 
 class Load:
-    def __init__(self, site, address, kinds=(*WAYS, *OFFICIAL), calls=CALLS):
+    def __init__(self, site, address, kinds=(*WAYS, *OFFICIAL), calls=CALLS, follows=True):
         self.site, self.address, self.kinds, self.calls = site, address, kinds, calls
+        self.follows = follows
         self.answered, self.failures = [], []
         # By kind of client: the releases that have answered, and the notices that it has heard.
         self.releases, self.notices = Counter(), Counter()
@@ -97,6 +98,8 @@ class Load:
             await asyncio.sleep(0.02)
 
     async def _follow(self, kind, user):
+        if not self.follows:
+            return
         if kind == "sdk-legacy":
             # The SDK warns that this belongs to the older era.
             with warnings.catch_warnings(action="ignore"):

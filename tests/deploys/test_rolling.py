@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.deploys.load import Load
+from tests.deploys.load import CALLS, OFFICIAL, Load
 from tests.deploys.site import exits
 from tests.support import until
 
@@ -34,3 +34,13 @@ async def test_replacing_workers_at_sighup_fails_no_call(site, proxied):
         await until(lambda: "Every worker has been replaced" in server.output)
         await load.answered_by("new")
         await load.all_hear_changes()
+
+
+async def test_stateless_workers_need_no_redis_for_that(site):
+    server = await site.start("workers", MCPWIRE_REDIS="", MCPWIRE_STATELESS_HTTP="1")
+    kinds = ["http", "http-session", "ws", "ws-session", *OFFICIAL]
+    async with Load(site, server.address, kinds, CALLS[:2], follows=False).running() as load:
+        site.release()
+        server.process.send_signal(signal.SIGHUP)
+        await until(lambda: "Every worker has been replaced" in server.output)
+        await load.answered_by("new")
