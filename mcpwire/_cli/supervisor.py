@@ -6,6 +6,7 @@ At SIGHUP, each worker is replaced by one that has started first.
 """
 
 import contextlib
+import ctypes
 import dataclasses
 import multiprocessing
 import os
@@ -139,7 +140,7 @@ class Supervisor:
         self._listener: socket.socket | None = None
         # Those that were replaced and still finish their calls, and when each is to be killed.
         self._replaced: dict[Worker, float] = {}
-        self._leavers: serve.Leavers = _SPAWN.Value("i", 0)
+        self._leavers: serve.Leavers = _SPAWN.RawValue(ctypes.c_int)
         self._stop_seconds = 0.0
         self._announced = False
         self._stopping = False

@@ -1,6 +1,8 @@
 """The steps of one server's stop, and its health check."""
 
+import asyncio
 import contextlib
+import runpy
 import signal
 import time
 
@@ -12,7 +14,7 @@ from mcpwire import Server
 from mcpwire.auth import StaticToken
 from tests.deployment.peers import WAYS, Peer, http, stateless, text
 from tests.deploys.site import COMMANDS, exits, health_is
-from tests.support import serving, until
+from tests.support import Launched, free_port, serving, until
 
 pytestmark = pytest.mark.anyio
 # Far past a test's patience, so an exit shows that nothing was waited out.
@@ -113,3 +115,19 @@ async def test_a_second_ctrl_c_skips_the_delay_and_the_calls(site, kind):
         await health_is(503, server)
         server.process.send_signal(signal.SIGINT)
         await until(lambda: server.process.poll() is not None)
+
+
+async def test_cancelling_serve_async_takes_the_same_steps(site, monkeypatch):
+    monkeypatch.chdir(site.folder)
+    monkeypatch.setenv("MCPWIRE_STATELESS_HTTP", "1")
+    port, app = free_port(), runpy.run_path(str(site.source))["server"]
+    server, serve = Launched(None, port, None), asyncio.create_task(app.serve_async(port=port))
+    await health_is(200, server)
+    async with contextlib.AsyncExitStack() as stack:
+        peer, call = await hold(stack, server)
+        serve.cancel()
+        await health_is(503, server)
+        assert "old" in text(await peer.call("note", key=""))
+        site.end_holds()
+        assert text(await peer.reply(call)) == "held"
+    await until(serve.cancelled)

@@ -25,10 +25,10 @@ from mcpwire.transports._asgi.app import App, Started
 from mcpwire.transports._browser import CONSOLE
 
 if TYPE_CHECKING:
-    from multiprocessing.sharedctypes import Synchronized
+    from ctypes import c_int
 
     # When workers that share a port all stop: how many have yet to close it. Otherwise 0.
-    Leavers: TypeAlias = Synchronized[int]
+    Leavers: TypeAlias = c_int
 
 _BACKLOG = 4096
 _FORWARDED = frozenset({b"x-forwarded-for", b"x-forwarded-proto"})
@@ -119,9 +119,9 @@ class _OwnPort(Port):
     def is_last(self) -> bool:
         if self.leavers is None:
             return True
-        with self.leavers.get_lock():
-            self.leavers.value -= 1
-            return self.leavers.value == 0
+        # A lock could be left held by a killed worker. A lost count only makes the close plainer.
+        self.leavers.value -= 1
+        return self.leavers.value == 0
 
 
 class _Uvicorn(uvicorn.Server):
