@@ -229,8 +229,6 @@ class Follower(Ear):
     def notified(self, method: str, params: Object) -> None:
         if method == ACKNOWLEDGED:
             self._acknowledged(params.get("notifications"))
-        elif method == ENDED:
-            self.end(read_error(params))
         elif method in (UPDATED, self.topics[0]):
             self.changed(str(params.get("uri", self.topics[0])))
 

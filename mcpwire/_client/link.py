@@ -18,7 +18,6 @@ from mcpwire._protocol.headers import Mirrors
 from mcpwire._protocol.methods import is_long_lived
 from mcpwire._protocol.revisions import ASSUMED, SERVER_INFO_KEY, SUBSCRIPTION_KEY, Revision
 from mcpwire._protocol.tasks import is_declared
-from mcpwire._protocol.topics import ENDED
 from mcpwire._session.outbox import Outbox
 from mcpwire._session.peer import CANCELLED, Call, Peer, read_error
 from mcpwire.errors import ConnectionClosedError, MCPError
@@ -30,7 +29,6 @@ OPENINGS = ("initialize", "server/discover")
 # The notifications that mean something only to the request that they name.
 _OF_A_REQUEST = re.compile(
     r"notifications/(progress|subscriptions|resources|tools|prompts|events|tasks)(/|$)"
-    f"|{ENDED}$"
 )
 
 

@@ -17,7 +17,7 @@ from mcpwire._protocol.codes import FORBIDDEN, TRANSIENT, Refusal, too_slow
 from mcpwire._protocol.methods import CUSTOM
 from mcpwire._runtime.runtime import Runtime
 from mcpwire._runtime.session import Session
-from mcpwire._runtime.source import Source
+from mcpwire._runtime.source import Caller, Source
 from mcpwire._server.asking import LiveChannel
 from mcpwire._server.connection import Body, app_of, connection_of
 from mcpwire._server.http_errors import http_failure
@@ -42,6 +42,7 @@ class Guard:
 
     async def __call__(self, runtime: Runtime, source: HttpRequest) -> Response | None:
         """The app's own refusal, or None. Teardown is over before a stream begins."""
+        source.note_check()
         request = _stand_in(runtime, source)
         body = functools.partial(_body_of, runtime, source)
         try:
@@ -65,7 +66,7 @@ class Guard:
                 "can use another's session. Return an AccessToken from one of them, or write "
                 "identify=True if some callers are meant to be anonymous"
             )
-        source.still_welcome = functools.partial(self._passes_again, runtime)
+        source.still_welcome = functools.partial(self._passes_again, runtime, source.caller.by_app)
         return None
 
     async def _run(self, request: Request, body: Body) -> contextvars.Context:
@@ -92,13 +93,16 @@ class Guard:
         finally:
             CURRENT.reset(current)
 
-    async def _passes_again(self, runtime: Runtime, source: Source) -> bool:
+    async def _passes_again(self, runtime: Runtime, has_named: bool, source: Source) -> bool | None:
         assert isinstance(source, HttpRequest)
+        if has_named and runtime.settings.verifier is None:
+            # An optional login refuses nobody, and only stops naming them.
+            source.token, source.caller = None, Caller()
         request, body = _stand_in(runtime, source), functools.partial(_body_of, runtime, source)
         try:
             await self._run(request, body)
         except Exception as error:
-            return not await _shuts_out(error, request, body)
+            return False if await _shuts_out(error, request, body) else None
         return True
 
 

@@ -87,7 +87,7 @@ class Server(BaseServer, Router):
             case "event type":
                 self._events.remove(name)
             case _:
-                catalogs.resources.catalog_for(name).remove(name)
+                catalogs.resources.remove(name)
 
     def _needs_of(self, part: Part) -> Iterator[Need]:
         yield from part.value.needs() if part.kind in _ENTRIES else ()

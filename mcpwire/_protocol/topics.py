@@ -8,11 +8,10 @@ from mcpwire._protocol import framing
 from mcpwire._protocol.events import settings_in
 from mcpwire._protocol.framing import Object, RequestId
 from mcpwire._protocol.revisions import SUBSCRIPTION_KEY
-from mcpwire.errors import MCPError
 
 UPDATED = "notifications/resources/updated"
 ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
-# uri, error: the caller has lost the right to follow it.
+# uri, error: a session's caller has lost the right to follow it.
 ENDED = "notifications/mcpwire/subscription_ended"
 # In the `_meta` of a child's notice to a session: the URIs by which the session follows it.
 PARENTS_KEY = "mcpwire/parents"
@@ -38,26 +37,24 @@ def is_uri(topic: str) -> bool:
 
 _ESCAPES = re.compile(r"(?:%[0-9A-Fa-f]{2})+")
 # These mean something else when escaped, or no library escapes them.
-_STAY_ESCAPED = re.compile(r"[/?#%&=+{}\x00-\x1f\x7fA-Za-z0-9._\-\udc80-\udcff]")
+_KEPT = r"/?#%{}\x00-\x1f\x7fA-Za-z0-9._\udc80-\udcff\-"
+_KEPT_IN_PATH, _KEPT_IN_QUERY = re.compile(f"[{_KEPT}]"), re.compile(f"[{_KEPT}&=+]")
 
 
 def key_of(topic: str) -> str:
     """The same for the spellings of a URI that differ only in what a library chose to escape."""
-    return _ESCAPES.sub(_unescaped, topic) if "%" in topic else topic
+    if "%" not in topic:
+        return topic
+    path, mark, query = topic.partition("?")
+    return _unescaped(path, _KEPT_IN_PATH) + mark + _unescaped(query, _KEPT_IN_QUERY)
 
 
-def _unescaped(escapes: re.Match[str]) -> str:
-    text = unquote(escapes[0], errors="surrogateescape")
-    return _STAY_ESCAPED.sub(lambda found: f"%{ord(found[0]) & 0xFF:02X}", text)
+def _unescaped(text: str, kept: re.Pattern[str]) -> str:
+    def decode(escapes: re.Match[str]) -> str:
+        plain = unquote(escapes[0], errors="surrogateescape")
+        return kept.sub(lambda found: f"%{ord(found[0]) & 0xFF:02X}", plain)
 
-
-def tag(subscription: RequestId | None) -> Object:
-    return {} if subscription is None else {"_meta": {SUBSCRIPTION_KEY: subscription}}
-
-
-def ended(uri: str, error: MCPError, subscription: RequestId | None) -> bytes:
-    params = {"uri": uri, "error": framing.error_object(error)}
-    return framing.notification(ENDED, params | tag(subscription))
+    return _ESCAPES.sub(decode, text)
 
 
 def notice(topic: str, subscription: RequestId | None, parents: Sequence[str] = ()) -> bytes:

@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Protocol, TypeAlias
 
-from mcpwire._protocol.codes import FORBIDDEN, Refusal
+from mcpwire._protocol.codes import FORBIDDEN, Refusal, is_not_found
 from mcpwire._protocol.headers import bearer_in
 from mcpwire._protocol.topics import is_uri, key_of
 from mcpwire._runtime.source import InsufficientScope, Source
@@ -56,7 +56,7 @@ class Admission(ABC):
 
     @abstractmethod
     async def drop(self, uri: str, why: MCPError) -> None:
-        """Ends one subscription, and tells the client."""
+        """Its caller may no longer follow this URI."""
 
 
 class Judge(Protocol):
@@ -76,32 +76,37 @@ async def verify_again(source: Source, settings: Settings) -> None:
     verifier = None if source.token is None or source.vouched else settings.verifier
     if verifier is None and source.still_welcome is None:
         return
-    fresh = copy.copy(source)
+    fresh, is_sure = copy.copy(source), True
     if verifier is not None:
-        await _verify_token(fresh, verifier, settings)
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_CHECK_SECONDS):
-            if fresh.still_welcome is not None and not await fresh.still_welcome(fresh):
-                raise _no_longer("The app no longer lets this caller in")
-    # They differ if the app, which named the caller, has not answered this time.
-    if fresh.caller.by_app == source.caller.by_app:
+        is_sure = await _verify_token(fresh, verifier, settings)
+    if fresh.still_welcome is not None:
+        try:
+            async with asyncio.timeout(_CHECK_SECONDS):
+                is_welcome = await fresh.still_welcome(fresh)
+        except TimeoutError:
+            is_welcome = None
+        if is_welcome is False:
+            raise _no_longer("The app no longer lets this caller in")
+        is_sure &= is_welcome is not None or not source.caller.by_app
+    if is_sure:
         if fresh.caller.identity != source.caller.identity:
-            raise _no_longer("The credentials now name another caller")
+            raise _no_longer("The credentials no longer name this caller")
         source.token, source.caller = fresh.token, fresh.caller
 
 
-async def _verify_token(source: Source, verifier: TokenVerifier, settings: Settings) -> None:
+async def _verify_token(source: Source, verifier: TokenVerifier, settings: Settings) -> bool:
+    """False if the verifier is down, which revokes nothing."""
     try:
         async with asyncio.timeout(_CHECK_SECONDS):
             token = await verifier.verify_token(bearer_in(source.headers))
     except Exception:
-        # A verifier that is down has revoked nothing.
-        return
+        return False
     if token is None:
         raise _no_longer("The token is no longer valid")
     source.identify(settings.with_short_scopes(token))
     if not set(settings.auth.required_scopes) <= set(source.caller.scopes):
         raise _no_longer("The token no longer has the scopes that this server needs")
+    return True
 
 
 class Rechecks:
@@ -159,9 +164,17 @@ class Rechecks:
             if self._holds(admission):
                 admission.end(refusal)
         else:
-            await self.check_topics(admission, just_opened=False)
+            await self._check_topics(admission, just_opened=False)
 
-    async def check_topics(self, admission: Admission, *, just_opened: bool) -> None:
+    async def check_before_opening(self, admission: Admission) -> None:
+        """What is slow is checked on while the stream runs."""
+        if any(map(is_uri, admission.feed.topics)):
+            checks = self._check_topics(admission, just_opened=True)
+            await asyncio.wait(
+                [self._spawn(checks, admission.context.copy())], timeout=_CHECK_SECONDS
+            )
+
+    async def _check_topics(self, admission: Admission, *, just_opened: bool) -> None:
         """Drops each subscription that would now be refused."""
         for count, uri in enumerate([*filter(is_uri, admission.feed.topics)], 1):
             if count % 256 == 0:
@@ -172,8 +185,6 @@ class Rechecks:
                 refusal = None if self.judge.is_open(uri) else await self._refusal(admission, uri)
             except Undecided:
                 continue
-            except TimeoutError:
-                return None
             if refusal is None or uri not in admission.feed.topics:
                 continue
             if _may_be_stale(admission, refusal) and not just_opened:
@@ -184,8 +195,11 @@ class Rechecks:
         return None
 
     async def _refusal(self, admission: Admission, uri: str) -> MCPError | None:
-        async with asyncio.timeout(_CHECK_SECONDS):
-            return await self.judge.refusal(admission, uri)
+        try:
+            async with asyncio.timeout(_CHECK_SECONDS):
+                return await self.judge.refusal(admission, uri)
+        except TimeoutError:
+            raise Undecided from None
 
     def offer(self, feeds: Iterable[Feed], uri: str, topic: str) -> None:
         """`uri` has changed. It is a child of the `topic` that they follow, or another spelling."""
@@ -223,10 +237,13 @@ class Rechecks:
         try:
             if (refusal := await self._refusal(admission, uri)) is None:
                 heard = uri
+            elif is_not_found(refusal):
+                # Nothing says any more whose it was.
+                heard = topic
             elif _may_be_stale(admission, refusal) and await self._refusal(admission, topic):
                 heard = topic
                 admission.end(_no_longer(refusal.message))
-        except (Undecided, TimeoutError):
+        except Undecided:
             heard = topic
         if heard is not None and self.follows(feed, topic):
             _tell(feed, heard, topic, key_of(heard) != key_of(topic))

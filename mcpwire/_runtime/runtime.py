@@ -191,7 +191,9 @@ class Runtime:
             await asyncio.sleep(1)
 
     def revoke(self, subjects: Mapping[str, float], spared: Call | None = None) -> None:
-        if news := {each for each, when in subjects.items() if self.revoked.learn(each, when)}:
+        if news := {
+            each: when for each, when in subjects.items() if self.revoked.learn(each, when)
+        }:
             self.revoked.forget_older_than(self.limits.revocation_ttl)
             revocation = Revocation(news, spared)
             for end in (*self.on_revoke, *(session.revoke for session in self.sessions)):
@@ -396,6 +398,8 @@ class Runtimes:
 
     def revoke_elsewhere(self, subjects: Mapping[str, float]) -> None:
         """It waits for Redis, so it is for a thread."""
+        if self.settings.stateless_http and not self.settings.redis:
+            logger.warning("Without Redis, revoke() reaches only the process that calls it")
         if url := self.settings.redis:
             from mcpwire._backends.redis_revocations import store
 

@@ -21,7 +21,7 @@ from mcpwire._protocol.codes import (
 )
 from mcpwire._protocol.framing import Excerpt, Object, RequestId
 from mcpwire._protocol.methods import is_long_lived
-from mcpwire._protocol.revisions import ASSUMED, REVISIONS, Revision, claims_stateless
+from mcpwire._protocol.revisions import ASSUMED, REVISIONS, SEVERITY, Revision, claims_stateless
 from mcpwire._runtime.rechecks import Admission
 from mcpwire._runtime.revocations import Revocation, name_of
 from mcpwire._runtime.runtime import Runtime
@@ -55,7 +55,7 @@ class Session(Peer):
     # Its transport's name, if it is one of the four, and how many connections it has open there.
     transport = ""
     connections = 1
-    # Of the request that opened its connection, if it lasts as long as that.
+    # Of the request that opened the connection which carries its notices.
     source: Source | None = None
     # The `_meta` of its last subscription, which later checks are given too.
     subscribed_with: Mapping[str, Any] = {}
@@ -182,10 +182,13 @@ class Session(Peer):
             self.refusal = shutting_down
             self.runtime.spawn(self.wind_down(None))
 
+    def is_hit_by(self, revocation: Revocation) -> bool:
+        return revocation.hits_source(self.source)
+
     def revoke(self, revocation: Revocation) -> None:
-        is_theirs = revocation.hits(self.subject)
+        is_theirs = self.is_hit_by(revocation)
         for key, call in list(self.in_flight.items()):
-            is_hit = is_theirs or revocation.hits(call.source.caller.subject)
+            is_hit = is_theirs or revocation.hits_source(call.source)
             if is_hit and (terminate := self.runtime.terminators.get(call)):
                 terminate(revoked())
             elif is_hit and call is not revocation.spared:
@@ -245,7 +248,15 @@ class SessionAdmission(Admission):
 
     async def drop(self, uri: str, why: MCPError) -> None:
         await self.session.update({TOPIC + uri: None})
-        self.session.outbox.send(topics.ended(uri, why, None))
+        outbox, params = self.session.outbox, {"uri": uri, "error": framing.error_object(why)}
+        outbox.send(framing.notification(topics.ENDED, params))
+        # The protocol has no word for this, so other clients learn of it only from the log.
+        if SEVERITY[self.session.log_level or "debug"] <= SEVERITY["warning"]:
+            log = {
+                "level": "warning",
+                "data": f"The subscription to {uri} has ended: {why.message}",
+            }
+            outbox.send(framing.notification("notifications/message", log))
 
 
 class Connection:

@@ -57,13 +57,18 @@ class Source:
     lasting = True
     # Whether its token came from a test, and not from the server's verifier.
     vouched = False
-    # The Unix time at which its caller was identified.
+    # The Unix time at which the check of its caller began.
     since = math.inf
-    # Runs the app's guards for it again, and says whether they still let it in.
-    still_welcome: "Callable[[Source], Awaitable[bool]] | None" = None
+    # Runs the app's guards for it again, and says whether they still let it in. None: no answer.
+    still_welcome: "Callable[[Source], Awaitable[bool | None]] | None" = None
+
+    def note_check(self) -> None:
+        """A revocation while the caller is being looked up must count against it."""
+        self.since = min(self.since, time.time())
 
     def identify(self, token: AccessToken, by_app: bool = False) -> None:
-        self.token, self.since = token, time.time()
+        self.token = token
+        self.note_check()
         client_id = "" if type(token) is LooseToken else token.client_id
         self.caller = Caller(token.subject, client_id, token.scopes, signed_in=True, by_app=by_app)
 

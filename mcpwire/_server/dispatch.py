@@ -208,8 +208,8 @@ async def _within_revisions(
     )
     only = f"This server speaks only {', '.join(offered)}"
     has_era = any(each.stateless == stateless for each in offered.values())
-    is_unagreed = session.forgetful and session.revision.version not in offered
-    if call.id is None or (has_era and not (is_unagreed and call.method != "initialize")):
+    is_agreed = stateless or session.client or session.revision.version in offered
+    if call.id is None or (has_era and (is_agreed or call.method in ("initialize", "ping"))):
         return await dispatch(session, call)
     if stateless:
         # Any error of the stateless era would tell the client not to fall back.

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from pydantic import ValidationError
 
 from mcpwire import types
-from mcpwire._protocol.codes import FORBIDDEN, bad_params, quoted
+from mcpwire._protocol.codes import FORBIDDEN, bad_params, quoted, unavailable
 from mcpwire._protocol.framing import Object, from_model
 from mcpwire._protocol.topics import LIST_TOPICS
 from mcpwire._push.watchers import Watcher
@@ -195,6 +195,11 @@ class Catalogs(Handlers):
         # A URI that names nothing can be subscribed to, so a refusal would give a hidden one away.
         await self._ask_hooks(uri, request, placement)
         return followed is not None
+
+    async def admit_again(self, uri: str, request: Request) -> bool:
+        if self.resources.has_just_lost(uri):
+            raise unavailable("The resource is gone, and so is the rule of who may follow it")
+        return await self.admit(uri, request)
 
     def is_open(self, uri: str) -> bool:
         return super().is_open(uri) and self.resources.is_open(uri)

@@ -49,10 +49,7 @@ class Judge:
             if memory.get(Check):
                 return None
         except MCPError as error:
-            if not _refuses(error):
-                raise Undecided from None
-            # A client would take a ToolError's own code for a fault, and try again.
-            refusal = MCPError(FORBIDDEN, error.message) if error.code in TRANSIENT else error
+            refusal = _as_refusal(error, uri, request)
         except Exception:
             if time.monotonic() > self._logged_at + _LOG_SECONDS:
                 self._logged_at = time.monotonic()
@@ -76,16 +73,21 @@ def _subscribing(admission: Admission, uri: str) -> Request:
         params = {"notifications": {"resourceSubscriptions": [uri]}}
     meta, outbox = dict(meta), admission.feed.outbox
     params |= {"_meta": meta} if meta else {}
-    call = Call("check", method, params, outbox, outbox.reply, source, done=True)
+    call = Call(None, method, params, outbox, outbox.reply, source, done=True)
     row, channel = METHODS[method], Check(session, call)
     return Request(
         session.runtime, method, row, params, meta, revision, source, source.caller, channel
     )
 
 
-def _refuses(error: MCPError) -> bool:
-    if error.code != INTERNAL_ERROR or error.__cause__ is None:
-        return error.code not in TRANSIENT
-    cause = sole_cause(error.__cause__)
-    http = http_failure(cause)
-    return isinstance(cause, ToolError) or (http is not None and http.status < 500)
+def _as_refusal(error: MCPError, uri: str, request: Request) -> MCPError:
+    """One whose code a client will not take for a passing fault. Raises if it is such a fault."""
+    cause = sole_cause(error.__cause__ or error)
+    status = http.status if (http := http_failure(cause)) else 500
+    if status == 404:
+        return MCPError(request.revision.resource_not_found, error.message, {"uri": uri})
+    if error.code not in TRANSIENT:
+        return error
+    if error.code == INTERNAL_ERROR and (isinstance(cause, ToolError) or status < 500):
+        return MCPError(FORBIDDEN, error.message)
+    raise Undecided

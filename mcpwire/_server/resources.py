@@ -3,6 +3,8 @@
 import functools
 import inspect
 import re
+import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -24,6 +26,8 @@ from mcpwire.types import Annotations, CacheHint
 
 # Some clients percent-encode the spaces and non-ASCII text of a URI that was listed with them.
 _ESCAPED_BY_CLIENTS = re.compile(r"(?:%20|%[89a-f][0-9a-f])+", re.IGNORECASE)
+# Time for the notice of a removal to be sent.
+_REMOVED_SECONDS = 60
 
 
 class ResourceOptions(CommonOptions, total=False):
@@ -112,6 +116,22 @@ class Resources:
         self.fixed = Catalog[Resource]("resource", "resources", changed)
         self.templates = Catalog[Resource]("resource template", "resourceTemplates", changed)
         self._watchers: dict[str, _Watcher] = {}
+        # Those that not everyone could follow, and when each was removed.
+        self._removed: deque[tuple[Template, float]] = deque()
+
+    def remove(self, uri: str) -> None:
+        catalog, now = self.catalog_for(uri), time.monotonic()
+        while self._removed and self._removed[0][1] < now - _REMOVED_SECONDS:
+            self._removed.popleft()
+        if not (resource := catalog.entries[uri]).placement.is_open:
+            self._removed.append((resource.template, now))
+        catalog.remove(uri)
+
+    def has_just_lost(self, uri: str) -> bool:
+        """Whether it now names nothing, and so would pass for one that anyone may hear of."""
+        since = time.monotonic() - _REMOVED_SECONDS
+        lost = (template for template, when in self._removed.copy() if when > since)
+        return any(each.match(uri) is not None for each in lost) and not any(self._fitting(uri))
 
     def catalog_for(self, uri: str) -> Catalog[Resource]:
         return self.templates if "{" in uri else self.fixed
@@ -152,7 +172,7 @@ class Resources:
     def is_open(self, uri: str) -> bool:
         found = [each.placement for each, _ in self._fitting(uri)]
         found = found or [each.placement for each, _ in self._watching(uri)]
-        return all(placement.is_open for placement in found)
+        return all(each.is_open for each in found) and not self.has_just_lost(uri)
 
     async def list(self, request: Request) -> Object:
         listers = [

@@ -52,7 +52,6 @@ class _ListenAdmission(Admission):
         super().__init__(request.channel.session, feed, request.channel.call.source)
         self.call = request.channel.call
         self._ending = ending
-        self._has_tasks = bool(request.params["notifications"].get("taskIds"))
 
     def end(self, why: Refusal) -> None:
         """In good order, since its client may have a newer token to come back with."""
@@ -61,13 +60,8 @@ class _ListenAdmission(Admission):
             self._ending.set_result(None)
 
     async def drop(self, uri: str, why: MCPError) -> None:
-        feed = self.feed
-        self.session.runtime.hub.remove(feed, uri)
-        del feed.topics[uri]
-        if feed.topics or self._has_tasks:
-            feed.outbox.send(topics.ended(uri, why, feed.subscription))
-        else:
-            self.session.cancel(feed.subscription, why)
+        """It may carry no notification but those that it asked for, so it fails as a whole."""
+        self.session.cancel(self.feed.subscription, why)
 
 
 def _task_ids(request: Request, wanted: Object) -> list[str]:

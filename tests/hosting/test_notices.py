@@ -6,8 +6,9 @@ import sys
 from urllib.parse import quote
 
 import pytest
+from fastapi import HTTPException
 
-from mcpwire import Client, Context, Server
+from mcpwire import Client, Context, Depends, ResourceNotFoundError, Server
 from tests.deployment.cluster import Cluster
 from tests.deployment.peers import WAYS, Peer, bearer, client
 from tests.hosting.app import make
@@ -95,6 +96,26 @@ async def test_hooks_and_middleware_judge_each_child_and_a_failed_check_names_th
         assert ada.updates == []
 
 
+@pytest.mark.parametrize("way", ["http", "sse"])
+@pytest.mark.parametrize("error", [ResourceNotFoundError(), HTTPException(404), None])
+async def test_a_child_that_is_gone_is_announced_by_its_parent_and_not_named(way, error):
+    def owner(name: str):
+        raise error
+
+    server, child = Server("docs"), "doc://secret"
+    if error is None:
+        server.add_resource(child, lambda: "", scopes=["hr"])
+    else:
+        server.add_resource("doc://{name}", lambda name: "", dependencies=[Depends(owner)])
+    async with serving(server.asgi()) as address, Peer(way, address) as peer:
+        await peer.subscribe("folder://all")
+        server.notify_updated(child, parents=["folder://all"])
+        if error is None:
+            server.remove_resource(child)
+        await peer.updated("folder://all")
+        assert peer.updates == []
+
+
 @pytest.mark.parametrize("is_checked", [False, True])
 async def test_a_flood_of_children_becomes_a_notice_of_their_parent(is_checked):
     server = Server("shop")
@@ -169,12 +190,12 @@ async def test_two_spellings_are_one_subscription(way):
 
 async def test_any_text_is_the_same_escaped_or_not_but_a_delimiter_is_not():
     server, chance = Server("notes"), random.Random(1)
-    names = {"".join(chance.choices("a é€😀@:,()[]~'", k=6)) for _ in range(100)}
+    names = {"".join(chance.choices("a é€😀@:,()[]~'+&=", k=6)) for _ in range(100)}
     escaped = {f"notes://x/{quote(name, safe='').lower()}" for name in names}
-    others = ["notes://a%2Fb", "notes://a%3Fb", "notes://a%2520b", "notes://%FF"]
+    others = ["notes://a%2Fb", "notes://a%3Fb", "notes://a%2520b", "notes://%FF", "notes://q?a=%2B"]
     async with serving(server.asgi()) as address, Peer("ws", address) as peer:
         await peer.subscribe(*escaped, *others, END)
-        for name in ("a/b", "a?b", "a%20b", "%FE", *(f"x/{name}" for name in names)):
+        for name in ("a/b", "a?b", "a%20b", "%FE", "q?a=+", *(f"x/{name}" for name in names)):
             server.notify_updated(f"notes://{name}")
         await until(lambda: len(peer.updates) >= len(escaped))
         server.notify_updated(END)

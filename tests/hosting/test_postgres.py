@@ -140,6 +140,11 @@ async def test_followers_hear_of_new_orders_outlast_a_restart_and_can_be_signed_
         await until(lambda: all("order://ada" in peer.updates for peer in peers))
         assert [await status_in(peer) for peer in peers] == ["sent"] * len(WAYS)
 
+        for peer in peers:
+            peer.inbox.clear()
+        await postgres.run("truncate orders")
+        await until(lambda: all("order://ada" in peer.updates for peer in peers))
+
         async with client("http", address, headers=bearer(sign(sub="kim", scope="staff"))) as staff:
             await staff.call_tool("sign_out", {"customer": "ada"})
         for peer in peers:

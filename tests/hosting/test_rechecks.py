@@ -8,6 +8,7 @@ import pytest
 from fastapi import Depends, FastAPI, HTTPException
 
 from mcpwire import Context, Limits, MCPError, RateLimit, Server, ToolError, lowlevel
+from mcpwire.auth import AccessToken
 from tests.deployment.peers import WAYS, Peer, bearer, client
 from tests.hosting.app import Users, make
 from tests.hosting.support import ENDED, FORBIDDEN, call, peer_of, worker
@@ -52,7 +53,16 @@ async def test_a_verifier_that_is_down_revokes_nothing(way):
         await peer.updated(LEDGER)
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", ["http", "ws"])
+async def test_a_listen_request_fails_when_it_loses_a_scope(way):
+    async with shop() as (server, users, address), peer_of(way, address, "ada:books") as peer:
+        await peer.subscribe(LEDGER, ORDER)
+        users.scopes["ada"] = ""
+        assert (await peer.reply(peer.listen))["error"]["data"] == {"requiredScopes": ["books"]}
+        assert (peer.inbox, server.stats()["subscriptions"]) == ([], 0)
+
+
+@pytest.mark.parametrize("way", ["http-session", "ws-session", "sse"])
 async def test_a_subscription_ends_with_its_scope_and_the_others_stay(way):
     async with shop() as (server, users, address), peer_of(way, address, "ada:books") as peer:
         await peer.subscribe(LEDGER, ORDER)
@@ -62,6 +72,7 @@ async def test_a_subscription_ends_with_its_scope_and_the_others_stay(way):
             await peer.open_stream(peer.last_event_id)
         ended = (await peer.heard(ENDED))["params"]
         assert (ended["uri"], ended["error"]["data"]) == (LEDGER, {"requiredScopes": ["books"]})
+        assert LEDGER in (await peer.heard("notifications/message"))["params"]["data"]
         for uri in (LEDGER, ORDER):
             server.notify_updated(uri)
         await peer.updated(ORDER)
@@ -112,6 +123,55 @@ async def test_a_session_that_stepped_up_after_its_stream_opened_misses_nothing(
         await peer.updated(LEDGER)
         server.notify_updated("ledger://3", parents=[LEDGER])
         await peer.updated("ledger://3")
+
+
+async def test_an_sse_stream_is_checked_with_the_token_of_its_last_post():
+    async with shop() as (server, users, address), peer_of("sse", address, "ada:") as peer:
+        peer.headers |= bearer("ada:books")
+        await peer.subscribe(LEDGER)
+        users.disabled.add("ada:")
+        await some_rechecks(lambda: users.checks)
+        server.notify_updated(LEDGER)
+        await peer.updated(LEDGER)
+        users.disabled.add("ada:books")
+        await peer.ended()
+
+
+async def test_a_check_that_hangs_does_not_keep_the_next_uri_from_its_own(monkeypatch):
+    monkeypatch.setattr("mcpwire._runtime.rechecks._CHECK_SECONDS", 0.1)
+    server = Server("shop", limits=OFTEN)
+
+    @server.on_subscribe
+    async def hook(uri, ctx):
+        is_check = ctx.request_id is None
+        if is_check and uri == ORDER:
+            await asyncio.Event().wait()
+        return not is_check
+
+    async with serving(server.asgi()) as address, Peer("ws-session", address) as peer:
+        await peer.subscribe(ORDER, LEDGER)
+        assert (await peer.heard(ENDED))["params"]["uri"] == LEDGER
+
+
+@pytest.mark.parametrize("way", WAYS)
+async def test_a_caller_whom_an_optional_login_no_longer_names_is_shut_out(way):
+    app, server, state, checks = FastAPI(), Server("shop", limits=OFTEN), ["known"], []
+
+    async def user():
+        checks.append(None)
+        if state[0] == "down":
+            raise HTTPException(503)
+        return AccessToken(subject="ada") if state[0] == "known" else None
+
+    server.mount(app, dependencies=[Depends(user)], identify=True)
+    async with serving(app) as address, Peer(way, address) as peer:
+        await peer.subscribe(ORDER)
+        state[0] = "down"
+        await some_rechecks(lambda: len(checks))
+        server.notify_updated(ORDER)
+        await peer.updated(ORDER)
+        state[0] = "disabled"
+        await peer.ended()
 
 
 def guarded_by(kind, check):

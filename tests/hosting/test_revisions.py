@@ -4,7 +4,7 @@ import mcp
 import pytest
 
 from mcpwire import Client, Context, MCPError, Server
-from tests.deployment.peers import HELLO, LATEST, http, request, stateless
+from tests.deployment.peers import HELLO, LATEST, Peer, http, request, stateless
 from tests.support import serving
 
 pytestmark = pytest.mark.anyio
@@ -71,6 +71,12 @@ async def test_discovery_and_refusals_list_only_what_is_offered():
                 400,
                 held,
             )
+
+
+async def test_a_client_that_skips_initialize_is_not_served_in_another_revision():
+    async with serving(make(revisions=SESSIONS).asgi()) as address, Peer("ws", address) as peer:
+        await peer.post(sent := request("tools/list"))
+        assert "speaks only" in (await peer.reply(sent["id"]))["error"]["message"]
 
 
 async def test_the_environment_holds_it_too(monkeypatch):

@@ -201,6 +201,42 @@ async def test_a_revocation_while_redis_is_down_says_so_and_spreads_later(cluste
         assert far.socket.close_code == 1008
 
 
+async def test_a_revocation_that_is_heard_late_spares_what_began_after_it(pair, name):
+    long_ago = int(time.time()) - 100
+    async with (
+        peer_of("ws", pair.a.address, f"{name}::{long_ago - 1}") as old,
+        peer_of("http-session", pair.a.address, f"{name}::{long_ago + 50}") as new,
+    ):
+        pair.db.publish(
+            SAMPLE["channel"], json.dumps(SAMPLE["revoked"] | {"subjects": {name: long_ago}})
+        )
+        await old.ended()
+        assert "result" in await new.request("ping")
+
+
+async def test_a_caller_who_is_being_looked_up_is_revoked_too():
+    asked, answered = asyncio.Event(), asyncio.Event()
+
+    class Slow:
+        async def verify_token(self, token):
+            asked.set()
+            await answered.wait()
+            return AccessToken(subject="ada")
+
+    server = make(Slow())
+    async with serving(server.asgi()) as address:
+        status = asyncio.create_task(status_of(address, "key"))
+        await asked.wait()
+        await server.revoke("ada")
+        answered.set()
+        assert await status == 401
+
+
+async def test_replicas_with_no_redis_are_warned(caplog):
+    await make(stateless_http=True).revoke("ada")
+    assert "reaches only the process that calls it" in caplog.text
+
+
 async def test_what_redis_has_lost_is_written_back(cluster):
     first, token = await worker(cluster), f"ada::{int(time.time())}"
     await call(first.address, "revoke", subject="ada")

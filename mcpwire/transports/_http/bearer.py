@@ -23,6 +23,7 @@ async def authenticate(
     if not (value := bearer_in(request.headers)):
         headers = challenge(request, settings, None, _offered(settings))
         raise Refusal(401, FORBIDDEN, "This server needs a bearer token", headers=headers)
+    request.note_check()
     try:
         token = await verifier.verify_token(value)
     except Refusal:

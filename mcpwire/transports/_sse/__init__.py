@@ -1,5 +1,6 @@
 """HTTP+SSE of 2024-11-05: one stream for all that the server says, and a POST for each message."""
 
+import copy
 import secrets
 from typing import Any
 from urllib.parse import parse_qs, quote
@@ -28,7 +29,7 @@ class Sse:
     def __init__(self, runtime: Runtime, bodies: Bodies) -> None:
         self._runtime = runtime
         self._bodies = bodies
-        self._streams: dict[str, tuple[Session, Source]] = {}
+        self._streams: dict[str, SessionAdmission] = {}
         runtime.bus.responders[Op.SSE] = self._forwarded
 
     async def open(self, request: HttpRequest) -> Stream:
@@ -49,10 +50,10 @@ class Sse:
             await pump.run(lambda batch: write(_http.events(batch)))
             return not pump.broken
 
-        self._streams[session_id] = (session, request)
+        self._streams[session_id] = admission = SessionAdmission(session, request)
         runtime.sessions.add(session)
         session.source = request
-        runtime.rechecks.hold(admission := SessionAdmission(session, request))
+        runtime.rechecks.hold(admission)
         request.cleanups += (session.close, lambda: self._streams.pop(session_id))
         request.cleanups.append(lambda: runtime.rechecks.release(admission))
         _http.at_expiry(request, session.expire)
@@ -89,13 +90,17 @@ class Sse:
         return _ACCEPTED
 
     def _deliver(self, session_id: str, message: Any, source: Source) -> None:
-        session, opener = self._streams.get(session_id, (None, source))
+        if (admission := self._streams.get(session_id)) is None:
+            raise _unknown_session()
+        session, opener = admission.session, admission.source
         mine = opener.caller is source.caller or source.caller.may_use(opener.caller.identity)
-        if session is None or session.closed or not mine:
+        if session.closed or not mine:
             raise _unknown_session()
         if source.caller.by_app:
             # The first to sign in on an anonymous stream has it from then on.
             opener.caller = source.caller
+        if source.token is not None and source.token != opener.token:
+            admission.source = session.source = _with_credentials_of(source, opener)
         outbox = session.outbox
         if outbox.size > 2 * outbox.limit:
             raise over_limit("Too many unread replies", "max_queued_bytes", outbox.limit, 429)
@@ -104,7 +109,7 @@ class Sse:
     async def _forwarded(self, payload: Object) -> Object:
         if payload["session"] not in self._streams:
             raise _unknown_session()
-        _, opener = self._streams[payload["session"]]
+        opener = self._streams[payload["session"]].source
         headers = [(n.encode("latin-1"), v.encode("latin-1")) for n, v in payload["headers"]]
         source = Source()
         source.headers = dict(headers)
@@ -115,6 +120,14 @@ class Sse:
             source.caller = Caller(**user, signed_in=True, by_app=True)
         self._deliver(payload["session"], payload["message"], source)
         return {}
+
+
+def _with_credentials_of(post: Source, opener: Source) -> Source:
+    """A stream cannot be opened again with a newer token, so it is checked with its last POST's."""
+    source = copy.copy(opener)
+    source.token, source.caller, source.headers = post.token, post.caller, post.headers
+    source.scope = {**(opener.scope or {}), "headers": [*post.headers.items()]}
+    return source
 
 
 def _user_fields(caller: Caller) -> Object:

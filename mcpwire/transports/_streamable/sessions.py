@@ -32,7 +32,7 @@ def unknown_session() -> Refusal:
     return bad_request("Unknown or expired session. Send initialize to open a new one", 404)
 
 
-# A broadcast or a revocation asks every session.
+# A broadcast to one subject, or a revocation, asks every session.
 _subject_of = functools.lru_cache(maxsize=65_536)(subject_in)
 
 
@@ -102,6 +102,10 @@ class HttpSession(Session):
             if self.pump is not None:
                 self.pump.stop()
         self.streamed = self.streamed or STREAMED in changes
+
+    def is_hit_by(self, revocation: Revocation) -> bool:
+        is_older = revocation.hits(self.subject, float(self.owned or 0))
+        return is_older or super().is_hit_by(revocation)
 
     def hand_over(self) -> None:
         """It goes on serving the POSTs that reach this process."""
@@ -211,7 +215,7 @@ class Directory:
 
     def _revoke(self, revocation: Revocation) -> None:
         """Each session then ends itself. Its record is refused at any later load, and expires."""
-        for session in [each for each in self.live.values() if revocation.hits(each.subject)]:
+        for session in [each for each in self.live.values() if each.is_hit_by(revocation)]:
             self._store.release(session.id)
             del self.live[session.id]
 

@@ -67,7 +67,7 @@ class Streams:
             session.apply(await runtime.session_store.load(session.id) or {})
         admission = _StreamAdmission(session, request)
         # Its token may have fewer scopes than the one that subscribed.
-        await runtime.rechecks.check_topics(admission, just_opened=True)
+        await runtime.rechecks.check_before_opening(admission)
         if session.refusal is not None:
             raise session.refusal()
         # A client that comes back may leave a connection that only looks alive.
@@ -75,6 +75,7 @@ class Streams:
             session.pump.stop()
         session.pump = admission.pump = pump = Pump(outbox, runtime.limits, runtime.pumps)
         runtime.rechecks.hold(admission)
+        session.source = request
         session.follow(wanted=True)
         # Notices merge, so in place of a log, whatever may have gone unheard is announced again.
         for topic, batch in feed.topics.items():
@@ -95,7 +96,7 @@ class Streams:
         def finish() -> None:
             runtime.rechecks.release(admission)
             if session.pump is pump:
-                session.pump = None
+                session.pump = session.source = None
                 session.follow(wanted=False)
 
         request.cleanups.append(finish)
