@@ -22,6 +22,9 @@ PRELUDE = """async () => {
     ({ name, code, message, mayHaveRun }) => ({ name, code, message, mayHaveRun }));
 }"""
 FOLLOW = "void mcp.follow('value://a', ([{ text }]) => seen.push(+text), { onError })"
+EVENTS = """(args) => void mcp.events(args.name ?? "counted", args.filters ?? {},
+  (event) => { seen.push(event.data.number); window.cursor = event.cursor },
+  { cursor: args.cursor, onGap: () => seen.push("gap"), onError })"""
 
 
 @contextlib.asynccontextmanager

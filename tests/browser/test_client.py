@@ -11,15 +11,20 @@ from starlette.responses import HTMLResponse
 
 from mcpwire import Limits, MCPError, RateLimitError
 from tests.browser.app import TOKEN, Tokens, build
-from tests.browser.support import FOLLOW, Distant, connected, frames_of, port_of, press, serve
+from tests.browser.support import (
+    EVENTS,
+    FOLLOW,
+    Distant,
+    connected,
+    frames_of,
+    port_of,
+    press,
+    serve,
+)
 from tests.client.network import Proxy
 from tests.support import ROOT, serving, until
 
 pytestmark = pytest.mark.anyio
-
-EVENTS = """(args) => void mcp.events(args.name ?? "counted", args.filters ?? {},
-  (event) => { seen.push(event.data.number); window.cursor = event.cursor },
-  { cursor: args.cursor, onGap: () => seen.push("gap"), onError })"""
 
 
 def put(server, value, name="a"):
@@ -40,7 +45,7 @@ async def test_fifty_follows_and_a_call_share_one_socket_whose_url_has_no_token(
         await page.evaluate("mcp.call('put', { name: '49', value: 7 })")
         await page.wait_for_function("seen.join() === [...Array(49).fill(0), 7].join()")
         assert await page.evaluate("mcp.read('value://49').then(([each]) => each.text)") == "7"
-    assert urls == [f"ws://{address}/mcp"]
+    assert urls == [f"ws://{address}/mcp/"]
 
 
 @pytest.mark.parametrize("options", ["{}", "{ token: 'wrong' }", "{ token: async () => 'wrong' }"])
@@ -287,3 +292,30 @@ async def test_the_page_in_the_manual_works(page):
             await expect(page.locator("#price")).to_have_text(re.compile(r"\d"))
             await press(page, "Buy 5")
             await expect(page.locator("#trade")).to_have_text("5 bought")
+
+
+async def test_arguments_are_sent_as_they_were_when_the_page_called(page):
+    calls = """() => { const form = { name: "a", value: JSON.rawJSON("9007199254740993") };
+      const first = mcp.call("put", form);
+      Object.assign(form, { name: "b", value: 2 });
+      return Promise.all([first, mcp.call("put", form)]) }"""
+    async with connected(page, server := build()):
+        await page.evaluate(calls)
+    assert server.values == {"a": 2**53 + 1, "b": 2}
+
+
+@pytest.mark.parametrize("tool", ["greet", "greet_as_task"])
+async def test_a_question_that_gets_no_answer_is_cancelled(page, tool):
+    async with connected(page, build()):
+        await page.evaluate("(it) => void text(it, {}, { onQuestion() {} }).then(onError)", tool)
+        await page.wait_for_function("errors[0] === 'cancel'")
+
+
+async def test_a_task_is_polled_when_there_is_no_room_to_listen_to_it(page):
+    async with connected(page, server := build(limits=Limits(max_subscriptions=1))):
+        await page.evaluate(FOLLOW)
+        await subscribed(server)
+        await page.evaluate("void text('hold_as_task', {}, { onProgress: onError }).then(onError)")
+        await page.wait_for_function("errors.length")
+        server.gate.set()
+        await page.wait_for_function("errors[1] > 0")

@@ -6,7 +6,7 @@ const META = "io.modelcontextprotocol/";
 // Ends the reason for closing a socket on which every request that ran has had its reply.
 const NONE_CUT = "; unanswered requests did not run";
 const LIMIT_EXCEEDED = -31001, UNAVAILABLE = -31002, FORBIDDEN = -31003;
-const INTERNAL_ERROR = -32603, UNSUPPORTED_VERSION = -32022, EVENTS_EXHAUSTED = -32025;
+const INTERNAL_ERROR = -32603, UNSUPPORTED_VERSION = -32022, EVENTS_FORBIDDEN = -32024, EVENTS_EXHAUSTED = -32025;
 const TRANSIENT = [LIMIT_EXCEEDED, UNAVAILABLE, INTERNAL_ERROR, EVENTS_EXHAUSTED];
 // The ways in which a server that has only sessions refuses a stateless request.
 const NOT_UNDERSTOOD = [-32600, -32601, -32602, UNSUPPORTED_VERSION];
@@ -33,6 +33,9 @@ class Lost extends MCPError {
 const isTransient = (error) => TRANSIENT.includes(error.code) || needsToken(error);
 const needsToken = (error) => ["token_expired", "revoked"].includes(error.data?.reason);
 const anyOf = (...signals) => AbortSignal.any(signals.filter(Boolean));
+// What is sent later, or again, must be what the page gave. Its numbers keep their digits.
+const asWritten = (_, value, context) => (typeof value === "number" && JSON.rawJSON?.(context.source)) || value;
+const snapshot = (value) => JSON.parse(JSON.stringify(value ?? {}), asWritten);
 
 function meta(canAnswer) {
   const extensions = { [`${META}tasks`]: {}, [`${META}events`]: {} };
@@ -104,15 +107,14 @@ class Link {
   isRetired = false;
   retired = new Promise((resolve) => (this.#onRetired = resolve));
 
-  constructor(url, token, signal) {
+  constructor(url, token, parse, signal) {
     const encoded = btoa(token).replaceAll("+", "-").replaceAll("/", "_").replaceAll("=", "");
     const protocols = token ? ["mcp", `mcp.bearer.${encoded}`] : ["mcp"];
     const socket = (this.#socket = new WebSocket(url.replace(/^http/, "ws"), protocols));
     const abort = () => this.#end("The client was closed");
     signal.addEventListener("abort", abort);
-    const opened = new Promise((resolve) => (socket.onopen = () => resolve(true)));
-    this.opened = Promise.race([opened, this.retired]);
-    socket.onmessage = ({ data }) => this.#hear(JSON.parse(data));
+    this.opened = Promise.race([new Promise((resolve) => (socket.onopen = () => resolve(true))), this.retired]);
+    socket.onmessage = ({ data }) => this.#hear(parse(data));
     socket.onclose = ({ reason }) => {
       signal.removeEventListener("abort", abort);
       this.#end(reason.replace(NONE_CUT, "") || "The connection was lost", !reason.endsWith(NONE_CUT));
@@ -208,25 +210,22 @@ async function diagnose(url, token, signal) {
   // An app may send a stranger to its sign-in page.
   const status = response.type === "opaqueredirect" ? 401 : response.status;
   const { error, detail } = (await response.json().catch(() => null)) ?? {};
-  const said = [error?.message, detail, `The server answered HTTP ${status}`];
-  const message = said.find((each) => typeof each === "string");
+  const message = [error?.message, detail, `The server answered HTTP ${status}`].find((it) => typeof it === "string");
   const code = status === 401 || status === 403 ? FORBIDDEN : UNAVAILABLE;
   return new MCPError({ code, message, data: error?.data, status, ran: false });
 }
 
 class Client {
-  #url;
-  #token;
-  #onState;
+  #options;
   #state = "connecting";
   #life = new AbortController();
   #link;
   #waiting = new Set();
 
-  constructor({ url = new URL(".", import.meta.url).href.slice(0, -1), token, onState } = {}) {
-    this.#url = new URL(url, location.href).href.replace(/^ws/, "http");
-    this.#token = typeof token === "function" ? token : () => token;
-    this.#onState = onState;
+  // The URL keeps its last slash, without which an app's Mount does not reach an endpoint at its root.
+  constructor({ url = new URL(".", import.meta.url), token, onState, parse = JSON.parse } = {}) {
+    const getToken = typeof token === "function" ? token : () => token;
+    this.#options = { url: new URL(url, location.href).href.replace(/^ws/, "http"), getToken, onState, parse };
     this.#stayConnected().catch((error) => this.#finish("closed", error));
   }
 
@@ -241,7 +240,7 @@ class Client {
   #finish(state, error) {
     if (this.#life.signal.aborted) return;
     this.#life.abort(error ?? new Lost("The client was closed", false));
-    tell(this.#onState, (this.#state = state), error);
+    tell(this.#options.onState, (this.#state = state), error);
   }
 
   async #stayConnected() {
@@ -253,23 +252,24 @@ class Client {
       // The first may be of a token that has just expired, or of a server that has just come up.
       if (denials > 1) return this.#finish("unauthorized", error);
       if (denials) continue;
-      tell(this.#onState, (this.#state = "reconnecting"), error);
+      tell(this.#options.onState, (this.#state = "reconnecting"), error);
       await backoff.wait(signal, error);
     }
   }
 
   // Returns why the connection ended or never began, and throws if no other could do better.
   async #connectOnce(signal, backoff) {
+    const { url, getToken, parse } = this.#options;
     let token;
     try {
-      token = (await race(this.#token, anyOf(signal, AbortSignal.timeout(PATIENCE)))) ?? "";
+      token = (await race(getToken, anyOf(signal, AbortSignal.timeout(PATIENCE)))) ?? "";
     } catch (error) {
       return new Lost(`The page could not get a token: ${error?.message}`, false);
     }
     signal.throwIfAborted();
     if (/[^ -~]/.test(token)) throw new TypeError("A token must be printable ASCII, as in an HTTP header");
-    const link = new Link(this.#url, token, signal);
-    if (!(await link.opened)) return diagnose(this.#url, token, signal);
+    const link = new Link(url, token, parse, signal);
+    if (!(await link.opened)) return diagnose(url, token, signal);
     const refusal = await link.send("server/discover", {}).then(() => null, (error) => error);
     if (NOT_UNDERSTOOD.includes(refusal?.code)) {
       const message = `This client needs MCP revision ${REVISION}, which the server does not offer: ${refusal.message}`;
@@ -280,7 +280,7 @@ class Client {
       this.#link = link;
       for (const resolve of this.#waiting) resolve(link);
       this.#waiting.clear();
-      tell(this.#onState, (this.#state = "open"));
+      tell(this.#options.onState, (this.#state = "open"));
     }
     await link.retired;
     return link.error;
@@ -314,18 +314,17 @@ class Client {
     }
   }
 
-  async request(method, params = {}, { signal, onProgress, onQuestion } = {}) {
+  async request(method, given, { signal, onProgress, onQuestion } = {}) {
     const onNotice = (_, { progress, total, message }) => tell(onProgress, { progress, total, message });
     const options = { signal, onNotice: onProgress && onNotice, canAnswer: Boolean(onQuestion) };
-    const asking = anyOf(signal, this.#life.signal);
-    const ask = ({ params }, signal = asking) => race(() => onQuestion(params, { signal }), signal);
+    const params = snapshot(given), asking = anyOf(signal, this.#life.signal);
+    const ask = async ({ params }, signal = asking) =>
+      snapshot((await race(() => onQuestion(params, { signal }), signal)) || { action: "cancel" });
     let result = await this.#send(method, params, options);
     try {
       while (result.resultType === "input_required") {
         const answers = [];
-        for (const [key, question] of Object.entries(result.inputRequests ?? {})) {
-          answers.push([key, await ask(question)]);
-        }
+        for (const [key, each] of Object.entries(result.inputRequests ?? {})) answers.push([key, await ask(each)]);
         if (!answers.length) await sleep(FIRST_DELAY, asking);
         const round = { inputResponses: Object.fromEntries(answers), requestState: result.requestState };
         result = await this.#send(method, { ...params, ...round }, options);
@@ -372,7 +371,9 @@ class Client {
         for (const [key, { withdrawn }] of questions) if (!open.has(key) && questions.delete(key)) withdrawn.abort();
         for (const [key, question] of open) if (!questions.has(key)) questions.set(key, put(question));
       });
-      this.listen({ taskIds: [taskId] }, refresh, { signal: over.signal, onError });
+      // While a limit keeps the listen out, each refusal is a poll.
+      const orPoll = (error) => (isTransient(error) ? refresh() : reject(error));
+      this.listen({ taskIds: [taskId] }, refresh, { signal: over.signal, onError: orPoll });
     };
     try {
       return await abortable(anyOf(signal, this.#life.signal), wait);
@@ -394,17 +395,18 @@ class Client {
         const link = await this.#connected(running);
         const error = await attempt(link, running, () => backoff.connected()).catch((error) => error);
         running.throwIfAborted();
-        if (error && !isTransient(error)) throw Object.assign(error, { ended: true });
+        if (error && !isTransient(error)) throw error;
         if (link.isRetired) continue;
         if (error && !(error instanceof Lost)) tell(onError, error);
         await backoff.wait(running, error);
       }
     };
-    run().catch((error) => wanted.aborted || error instanceof Lost || tell(onError, error));
+    run().catch((why) => wanted.aborted || why instanceof Lost || tell(onError, Object.assign(why, { ended: true })));
     return () => stop.abort();
   }
 
-  listen(notifications, onNotice, options = {}) {
+  listen(filter, onNotice, options = {}) {
+    const notifications = snapshot(filter);
     return this.#persist(options, async (link, signal, confirm) => {
       const hear = (method, params) => {
         if (method === "notifications/subscriptions/acknowledged") confirm();
@@ -426,14 +428,12 @@ class Client {
       tell(onError, error);
     };
     // The first read follows the acknowledgement, which leaves no gap for a change to fall into.
-    const hear = (method, { error }) =>
-      method.endsWith("/subscription_ended") ? fail(Object.assign(new MCPError(error), { ended: true })) : refresh();
-    this.listen({ resourceSubscriptions: [uri] }, hear, { signal: wanted, onError: fail });
+    this.listen({ resourceSubscriptions: [uri] }, refresh, { signal: wanted, onError: fail });
     return () => stop.abort();
   }
 
   events(name, args, onEvent, { cursor = null, onGap, ...options } = {}) {
-    const seen = new Set(), wanted = () => ({ name, arguments: args, cursor });
+    const seen = new Set(), given = snapshot(args), wanted = () => ({ name, arguments: given, cursor });
     const gap = () => (onGap ? tell(onGap) : console.warn(`Some events of ${name} were missed`));
     const deliver = ({ _meta, ...event }) => {
       if (seen.has(event.eventId)) return;
@@ -450,7 +450,8 @@ class Client {
         if (method === "notifications/events/terminated") ending = new MCPError(params.error);
       };
       await link.send("events/stream", wanted(), { signal, onNotice, lasting: true });
-      if (ending && ending.data?.reason !== "schema_changed") throw ending;
+      // It may be only the token that was refused. If it is the caller, the next attempt is refused too.
+      if (ending && ending.code !== EVENTS_FORBIDDEN && ending.data?.reason !== "schema_changed") throw ending;
     };
     const poll = async (link, signal, confirm) => {
       for (;;) {
@@ -466,8 +467,8 @@ class Client {
         if (!page.hasMore) await sleep(page.nextPollMs ?? 1000, signal);
       }
     };
-    const orPoll = (error, given) => (error.data?.feature === "deliveryMode" ? poll(...given) : Promise.reject(error));
-    return this.#persist(options, (...given) => stream(...given).catch((error) => orPoll(error, given)));
+    const orPoll = (error, on) => (error.data?.feature === "deliveryMode" ? poll(...on) : Promise.reject(error));
+    return this.#persist(options, (...on) => stream(...on).catch((error) => orPoll(error, on)));
   }
 }
 
