@@ -7,9 +7,11 @@ import contextlib
 import json
 import os
 import re
+from decimal import Decimal
 from typing import Annotated, Literal
 
 import pytest
+from fastapi import FastAPI
 from playwright.async_api import expect
 from pydantic import BaseModel, Field
 
@@ -196,3 +198,81 @@ async def test_a_caller_sees_only_what_their_token_allows(page):
         await expect(page.locator("#numbers")).to_contain_text(re.compile("Not shown.*:stats"))
         assert await page.locator(".chart").count() == 0
         assert await page.get_by_text("for_operators").count() == 0
+
+
+async def test_long_numbers_keep_their_digits_and_a_union_takes_plain_text(page):
+    server, got, big = Server("exact", console=True), [], 2**63 - 1
+    price = "12345678.123456789012"
+
+    @server.event("made")
+    class Made(BaseModel):
+        id: int
+
+    @server.tool
+    async def make(price: Decimal, word: int | str, count: int | str, id: int = big) -> Made:
+        got.append((price, word, count, id))
+        await server.emit(Made(id=id))
+        return Made(id=id)
+
+    async with console(page, server):
+        events = await press(await entry(page, "made"), "Follow")
+        await until(lambda: server.stats()["subscriptions"])
+        tool = await press(await entry(page, "make", price=price, word="abc", count="5"), "Call")
+        for place in (tool.locator(".folded pre"), events.locator("li")):
+            await expect(place).to_contain_text(str(big))
+    assert got == [(Decimal(price), "abc", 5, big)]
+
+
+@pytest.mark.parametrize(("variable", "name"), [("{name}", "a+b=@c"), ("{+name}", "c++/r&d e")])
+async def test_a_template_is_followed_as_its_server_spells_it(page, variable, name):
+    server, values = Server("spelt", console=True), {name: 1}
+
+    @server.resource(f"value://{variable}")
+    async def value(name: str) -> int:
+        return values[name]
+
+    async with console(page, server):
+        followed = await press(await entry(page, f"value://{variable}", name=name), "Follow")
+        await expect(followed.locator("pre")).to_have_text("1")
+        values[name] = 2
+        server.notify_updated(f"value://{name}")
+        await expect(followed.locator("pre")).to_have_text("2")
+
+
+async def test_a_tool_that_leaves_the_list_keeps_its_call_and_its_result(page):
+    async with console(page, server := build(console=True)):
+        tool = await press(await entry(page, "hold"), "Call")
+        await until(lambda: server.runs["hold"])
+        server.remove_tool("hold")
+        await expect(tool).to_have_class(re.compile("outdated"))
+        server.gate.set()
+        await expect(tool.locator("pre").first).to_have_text(str(os.getpid()))
+        server.add_tool(lambda: 1, name="late_arrival")
+        await entry(page, "late_arrival")
+        await tool.locator("summary code").click()
+        await expect(tool).to_have_count(0)
+
+
+async def test_it_works_at_the_root_of_a_mounted_app(page):
+    (app := FastAPI()).mount("/mcp", build(console=True).asgi(path="/"))
+    async with serving(app) as address:
+        await page.goto(f"http://{address}/mcp/console")
+        await press(await entry(page, "pid"), "Call")
+        await expect(page.locator("#stuck")).to_have_count(0)
+        default = """async () => { const { connect } = await import("/mcp/client.js");
+          return new Promise((onState) => connect({ onState })) }"""
+        assert await page.evaluate(default) == "open"
+
+
+async def test_it_says_what_to_set_when_the_guard_refuses_its_script(page):
+    app = build(console=True).asgi()
+
+    async def by_another_name(scope, receive, send):
+        headers = dict(scope["headers"]) | {b"host": b"box.test"}
+        await app(
+            {**scope, "headers": [*headers.items()], "server": ("0.0.0.0", 80)}, receive, send
+        )
+
+    async with serving(by_another_name, lifespan="off") as address:
+        await page.goto(f"http://{address}/")
+        await expect(page.get_by_text("allowed_hosts")).to_be_visible()

@@ -1,7 +1,7 @@
 // The console: signs in, lists what the server has, and keeps those lists current.
 
 import { connect } from "./client.js";
-import { button, byId, element, text } from "./dom.js";
+import { button, byId, element, parse, text } from "./dom.js";
 import * as entries from "./entries.js";
 import { showNumbers } from "./numbers.js";
 
@@ -53,8 +53,15 @@ function section(mcp, { heading, kind, method, key, open }, signal) {
     // An entry that has not changed stays as it is, with its form and whatever runs in it.
     const next = new Map(found.map((entry) => [JSON.stringify(entry), entry]));
     for (const [id, entry] of next) next.set(id, rows.get(id) ?? row(mcp, entry, open, signal));
+    total.textContent = `${next.size}${hasMore ? "+" : ""}`;
     for (const [id, { node, removed }] of rows) {
-      if (next.has(id)) continue;
+      if (!node.classList.toggle("outdated", !next.has(id))) continue;
+      // One that has changed or gone must not take a call, or its result, with it.
+      if (node.querySelector(".busy, .live, :scope[open] :is(.output, .problem):not(:empty)")) {
+        next.set(id, rows.get(id));
+        node.ontoggle = () => node.matches(".outdated") && refresh();
+        continue;
+      }
       removed.abort();
       node.remove();
     }
@@ -63,7 +70,6 @@ function section(mcp, { heading, kind, method, key, open }, signal) {
       if (node === place) place = place.nextSibling;
       else list.insertBefore(node, place);
     }
-    total.textContent = `${rows.size}${hasMore ? "+" : ""}`;
     more.hidden = !hasMore;
     node.hidden = !rows.size && !hasMore;
     filter();
@@ -149,7 +155,7 @@ function start(token) {
     }
   };
 
-  const mcp = (client = connect({ url: new URL("..", import.meta.url).href.slice(0, -1), token, onState: showState }));
+  const mcp = (client = connect({ url: new URL("..", import.meta.url), token, parse, onState: showState }));
   const sections = LISTS.map((list) => section(mcp, list, signal));
   byId("lists").append(...sections.map(({ node }) => node));
   const changes = Object.fromEntries(LISTS.map(({ kind }) => [`${kind}ListChanged`, true]));
@@ -170,6 +176,7 @@ function askForToken() {
   byId("token").focus();
 }
 
+byId("stuck").remove();
 byId("filter").oninput = filter;
 byId("sign-in").onsubmit = (event) => {
   event.preventDefault();

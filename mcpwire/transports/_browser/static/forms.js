@@ -4,6 +4,7 @@ import { element, parse, pretty, text } from "./dom.js";
 
 // Deeper objects, as in a recursive schema, are written as JSON.
 const DEEPEST = 3;
+const LIKE_JSON = /^([[{"]|(true|false|null|-?(0|[1-9]\d*)(\.\d+)?)$)/;
 let lastId = 0;
 
 // Follows references, and takes "X or null" for X.
@@ -49,7 +50,7 @@ function number(schema, required) {
   const node = element("input", { type: "number", required, step: schema.type === "integer" ? 1 : "any" });
   if (Number.isSafeInteger(schema.minimum)) node.min = schema.minimum;
   if (Number.isSafeInteger(schema.maximum)) node.max = schema.maximum;
-  node.value = schema.default ?? "";
+  node.value = schema.default == null ? "" : JSON.stringify(schema.default);
   const read = () => (/^-?[1-9]\d*$/.test(node.value) ? parse(node.value) : node.valueAsNumber);
   return { node, read: () => (node.value ? read() : undefined) };
 }
@@ -71,10 +72,18 @@ function string(schema, required) {
 }
 
 function json(schema, required) {
-  const placeholder = { array: "JSON, such as [1, 2]", object: 'JSON, such as {"a": 1}' }[schema.type] ?? "JSON";
+  const asText = [schema.anyOf].flat().find((each) => each?.type === "string");
+  const examples = { array: "JSON, such as [1, 2]", object: 'JSON, such as {"a": 1}' };
+  const placeholder = examples[schema.type] ?? (asText ? "Text or JSON" : "JSON");
   const value = schema.default == null ? "" : pretty(schema.default);
   const node = element("textarea.code", { rows: 2, required, value, placeholder, spellcheck: false });
-  const read = () => (node.value.trim() ? parse(node.value) : undefined);
+  const read = () => {
+    const written = node.value.trim();
+    if (!written) return undefined;
+    // A Decimal takes text too, and so keeps the digits that a float would lose.
+    const isLong = /^-?\d+\.\d+$/.test(written) && written.length > 16 && `${+written}` !== written;
+    return asText && (isLong || !LIKE_JSON.test(written)) ? written : parse(written);
+  };
   node.oninput = () => {
     try {
       read();
