@@ -106,7 +106,7 @@ async def test_the_console_says_why_a_subscription_ended_and_signs_a_revoked_cal
         assert await page.locator(".entry").count() == 0
 
 
-async def test_a_listen_is_told_which_of_its_resources_it_has_lost(page):
+async def test_a_listen_that_loses_one_of_its_resources_ends_and_says_which(page):
     server, allowed = build(limits=Limits(recheck_interval=0.1)), ["value://a", "value://b"]
     server.on_subscribe(lambda uri, ctx: uri in allowed)
     listen = """(resourceSubscriptions) => void mcp.listen({ resourceSubscriptions },
@@ -115,9 +115,9 @@ async def test_a_listen_is_told_which_of_its_resources_it_has_lost(page):
         await page.evaluate(listen, allowed)
         await until(lambda: server.stats()["subscriptions"] == 2)
         allowed.pop()
-        await page.wait_for_function("seen.length === 2")
-        ended = ["notifications/mcpwire/subscription_ended", "value://b"]
-        assert await page.evaluate("[seen[1], errors]") == [ended, []]
+        await page.wait_for_function("errors[0]?.ended && errors[0].message.includes('value://b')")
+        assert await page.evaluate("seen.length") == 1
+        await until(lambda: server.stats()["subscriptions"] == 0)
 
 
 async def test_the_console_names_the_revision_that_a_server_lacks(page):
