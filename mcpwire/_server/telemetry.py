@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import re
 import secrets
 import time
@@ -39,7 +40,8 @@ _NOTIFICATIONS = (
     "notifications/roots/list_changed",
 )
 _WITH_URI = ("resources/read", "resources/subscribe", "resources/unsubscribe")
-_USERINFO = re.compile(r"(?<=://)[^/?#]*@")
+# A URI's user and password, and its query and fragment.
+_PRIVATE = re.compile(r"(?<=://)[^/?#]*@|[?#].*", re.DOTALL)
 _OTHER = "_OTHER"
 _MAX_NAME_LENGTH, _MAX_URI_LENGTH = 128, 1024
 
@@ -224,9 +226,11 @@ def _particulars(session: Session, call: Call, meta: Object) -> Attributes:
     opens = call.method == "initialize" and not session.forgetful
     if (opens or session.client) and not REVISIONS[_version(session, meta)].stateless:
         # On stdio and WebSocket a session has no id of its own.
-        session.id = found["mcp.session.id"] = session.id or secrets.token_hex(16)
+        session.id = session.id or secrets.token_hex(16)
+        # The id itself would let whoever reads the traces act in the session.
+        found["mcp.session.id"] = hashlib.sha256(session.id.encode()).hexdigest()[:32]
     if call.method in _WITH_URI and type(uri := call.params.get("uri")) is str:
-        found["mcp.resource.uri"] = _USERINFO.sub("", uri)[:_MAX_URI_LENGTH]
+        found["mcp.resource.uri"] = _PRIVATE.sub("", uri)[:_MAX_URI_LENGTH]
     if session.transport and (client := (call.source.scope or {}).get("client")):
         found["client.address"] = client[0]
         if client[1]:

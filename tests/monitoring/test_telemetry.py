@@ -1,6 +1,7 @@
 """Spans, histograms and instruments, as OpenTelemetry's SDK exports them."""
 
 import asyncio
+import hashlib
 import json
 import subprocess
 import sys
@@ -68,7 +69,9 @@ async def test_a_request_gives_a_span_under_the_trace_context_in_its_meta(export
     assert attributes.pop("client.port") > 0
     if not peer.stateless:
         session = attributes.pop("mcp.session.id")
-        assert session == peer.headers.get("Mcp-Session-Id", session)
+        if real := peer.headers.get("Mcp-Session-Id") or peer.path.partition("session_id=")[2]:
+            assert session == hashlib.sha256(real.encode()).hexdigest()[:32]
+            assert real not in json.dumps(await exported.get("/spans"))
         assert (await exported.span("initialize"))["attributes"]["mcp.session.id"] == session
     if not way.startswith("ws"):
         assert attributes.pop("network.protocol.version") == "1.1"
@@ -124,7 +127,7 @@ async def test_prompts_resources_notifications_and_cancelled_calls_have_spans(ex
     async with Peer("ws-session", exported.address) as peer:
         await peer.post({"method": "notifications/initialized"})
         await peer.request("prompts/get", {"name": "welcome"})
-        await peer.request("resources/read", {"uri": "item://ada:hunter2@bolts"})
+        await peer.request("resources/read", {"uri": "item://ada:hunter2@bolts?key=hunter2#x"})
         working = await peer.start("work")
         await peer.heard("notifications/working")
         await peer.post({"method": "notifications/cancelled", "params": {"requestId": working}})
