@@ -18,6 +18,8 @@ from mcpwire._session.peer import Call
 _POLL_SECONDS = 0.05
 # Connections that nobody has used for this long are unlikely to be used just as they close.
 _QUIET_SECONDS = 0.3
+# The least time that a busy proxy gets to use up its idle connections.
+_USE_UP_SECONDS = 1
 
 
 async def leave(runtimes: Sequence[Runtime], port: Port | None) -> float:
@@ -32,13 +34,15 @@ async def leave(runtimes: Sequence[Runtime], port: Port | None) -> float:
     # With a uvicorn that has changed inside, the drain alone refuses what comes.
     with contextlib.suppress(AttributeError):
         if port is not None and any(each.settings.has_replicas for each in runtimes):
-            background = asyncio.gather(*(each.end_background() for each in runtimes))
+            background = (each.end_background() for each in runtimes)
+            running = asyncio.gather(_finish_running_calls(runtimes, grace), *background)
+            # The port stays open for health checks, and for the answers that calls wait for.
             if not port.stays_open:
-                await _finish_running_calls(runtimes, grace)
-                await background
+                await running
             await port.stop_listening()
-            deadline = loop.time() + grace
-            await _use_up_connections(runtimes, port, deadline)
+            # Any call that comes in the first grace period has a whole one to itself.
+            last_call, deadline = deadline, max(deadline, loop.time()) + grace
+            await _use_up_connections(runtimes, port, last_call, deadline)
     await asyncio.gather(*(each.drain(deadline) for each in runtimes), return_exceptions=True)
     return deadline
 
@@ -52,7 +56,6 @@ def _calls(runtimes: Sequence[Runtime]) -> Iterator[tuple[Any, Call]]:
 
 
 async def _finish_running_calls(runtimes: Sequence[Runtime], grace: float) -> None:
-    """The port stays open meanwhile, for health checks and for the answers that they wait for."""
     if running := [*_calls(runtimes)]:
         await asyncio.wait([call.task for _, call in running], timeout=grace)
     for session, call in running:
@@ -60,19 +63,28 @@ async def _finish_running_calls(runtimes: Sequence[Runtime], grace: float) -> No
             session.cancel(call if call.id is None else call.id, cut_short())
 
 
-async def _use_up_connections(runtimes: Sequence[Runtime], port: Port, deadline: float) -> None:
+async def _use_up_connections(
+    runtimes: Sequence[Runtime], port: Port, last_call: float, deadline: float
+) -> None:
     """Each response now closes its connection, and streams and sockets move to other workers."""
     loop = asyncio.get_running_loop()
-    count, changed_at = -1, loop.time()
+    before, changed_at = None, loop.time()
+    last_call = max(last_call, changed_at + _USE_UP_SECONDS)
     while (now := loop.time()) < deadline:
         for runtime in runtimes:
             runtime.end_listens()
             for session in list(runtime.sessions):
                 session.hand_over()
-        if (left := len(port.connections)) != count:
-            count, changed_at = left, now
+        count, idle = len(port.connections), port.idle
+        is_busy = port.owes_an_answer or any(_calls(runtimes))
+        if (state := (count, idle, is_busy)) != before:
+            before, changed_at = state, now
         is_quiet = now - changed_at >= (_QUIET_SECONDS if count else _POLL_SECONDS)
-        if is_quiet and not port.owes_an_answer and not any(_calls(runtimes)):
+        if is_quiet and not is_busy:
             break
+        # Left open, one could bring a call that has no time to finish.
+        if is_quiet or now > last_call:
+            for connection in idle:
+                connection.shutdown()
         await asyncio.sleep(_POLL_SECONDS)
     port.close_idle()

@@ -37,6 +37,10 @@ class Port:
         return [each for each in self._server.server_state.connections if hasattr(each, "cycle")]
 
     @property
+    def idle(self) -> set[Any]:
+        return {each for each in self.connections if not each.cycle or each.cycle.response_complete}
+
+    @property
     def owes_an_answer(self) -> bool:
         cycles = (each.cycle for each in self.connections if each.cycle is not None)
         return any(MARK in cycle.scope and not cycle.response_started for cycle in cycles)

@@ -14,7 +14,7 @@ from mcpwire import Server
 from mcpwire.auth import StaticToken
 from tests.deployment.peers import WAYS, Peer, http, stateless, text
 from tests.deploys.site import COMMANDS, exits, health_is
-from tests.support import Launched, free_port, serving, until
+from tests.support import PATIENCE, Launched, free_port, serving, until
 
 pytestmark = pytest.mark.anyio
 # Far past a test's patience, so an exit shows that nothing was waited out.
@@ -131,3 +131,20 @@ async def test_cancelling_serve_async_takes_the_same_steps(site, monkeypatch):
         site.end_holds()
         assert text(await peer.reply(call)) == "held"
     await until(serve.cancelled)
+
+
+async def test_an_idle_connection_is_closed_before_it_can_bring_a_call_too_late(site):
+    server = await site.start("serve", **ENDLESS)
+    async with contextlib.AsyncExitStack() as stack:
+        reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
+        stack.callback(writer.close)
+        first, running = await hold(stack, server)
+        server.process.terminate()
+        await health_is(503, server)
+        second, late = await hold(stack, server, "later")
+        site.end_holds()
+        await first.reply(running)
+        assert await asyncio.wait_for(reader.read(), PATIENCE) == b""
+        site.end_holds("later")
+        assert text(await second.reply(late)) == "held"
+        await exits(server)
