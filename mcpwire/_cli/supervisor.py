@@ -8,6 +8,7 @@ At SIGHUP, each worker is replaced by one that has started first.
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import multiprocessing
 import os
 import signal
@@ -39,14 +40,16 @@ BAD_FLAGS = 78
 _RELOAD_GRACE = 0.3
 # Seconds from the parent's death to ours, if the orderly way out is slow.
 _ORPHAN_SECONDS = 2
+_SIGHUP = getattr(signal, "SIGHUP", 0)
 
 
 class Worker:
     def __init__(
-        self, source: Source, hosting: Hosting, reload: bool, leavers: "serve.Leavers"
+        self, source: Source, hosting: Hosting, reload: bool, leavers: "serve.Leavers", nohup: bool
     ) -> None:
         self.channel, theirs = _SPAWN.Pipe()
-        self.process = _SPAWN.Process(target=_main, args=(source, hosting, reload, theirs, leavers))
+        work = functools.partial(_work, source, hosting, reload, theirs, leavers)
+        self.process = _SPAWN.Process(target=_main, args=(work, nohup))
         self.started = False
         # Whether it runs the code from before a SIGHUP.
         self.outdated = False
@@ -80,12 +83,13 @@ class Worker:
         self.channel.close()
 
 
-def _main(
-    source: Source, hosting: Hosting, reload: bool, channel: Connection, leavers: "serve.Leavers"
-) -> None:
+def _main(work: Callable[[], None], nohup: bool) -> None:
+    # The parent's own handler keeps this from being inherited.
+    if nohup:
+        signal.signal(_SIGHUP, signal.SIG_IGN)
     exit_after(_wait_for_parent, _ORPHAN_SECONDS)
     try:
-        _work(source, hosting, reload, channel, leavers)
+        work()
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)
@@ -141,6 +145,7 @@ class Supervisor:
         # Those that were replaced and still finish their calls, and when each is to be killed.
         self._replaced: dict[Worker, float] = {}
         self._leavers: serve.Leavers = _SPAWN.RawValue(ctypes.c_int)
+        self._nohup = bool(_SIGHUP) and signal.getsignal(_SIGHUP) is signal.SIG_IGN
         self._stop_seconds = 0.0
         self._announced = False
         self._stopping = False
@@ -151,8 +156,8 @@ class Supervisor:
     def run(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
-        if not self._reload and sys.platform != "win32":
-            signal.signal(signal.SIGHUP, self._on_hangup)
+        if _SIGHUP and not self._reload:
+            signal.signal(_SIGHUP, self._on_hangup)
         try:
             for changed in self._watch() if self._reload else _ticks():
                 if self._stopping:
@@ -207,7 +212,9 @@ class Supervisor:
         # One goes first, so that code which cannot start says so once.
         wanted = self._hosting.workers + bool(self._outdated) if started else 1
         while len(self._workers) < wanted and time.monotonic() >= self._resume_at:
-            self._workers.append(Worker(self._source, self._hosting, self._reload, self._leavers))
+            self._workers.append(
+                Worker(self._source, self._hosting, self._reload, self._leavers, self._nohup)
+            )
 
     @property
     def _outdated(self) -> list[Worker]:
@@ -235,6 +242,9 @@ class Supervisor:
 
     def _ended(self, worker: Worker) -> None:
         status = worker.process.exitcode
+        if worker.outdated and status == -_SIGHUP:
+            # It went to the whole job, so it is no deploy: the terminal has closed.
+            raise SystemExit(0)
         if worker.started:
             _say(f"Worker {worker.process.pid} ended with status {status}; starting another")
         elif not self._announced and (status == BAD_FLAGS or not self._reload):

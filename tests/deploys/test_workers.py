@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.deployment.peers import WAYS, Peer, client, text
-from tests.deploys.site import exits, health_is
+from tests.deploys.site import COMMANDS, exits, health_is
 from tests.support import PATIENCE, until
 
 pytestmark = pytest.mark.anyio
@@ -65,3 +65,43 @@ async def test_a_long_call_ends_on_its_old_worker_while_its_client_goes_on_at_a_
         site.end_holds()
         assert [each.content[0].text for each in await holds] == ["held"] * len(users)
     await exits(server)
+
+
+async def test_a_call_that_follows_another_on_a_replaced_worker_has_a_grace_period_too(site):
+    server = await site.start("workers", MCPWIRE_SHUTDOWN_GRACE="3")
+    async with Peer("http", server.address) as peer:
+        first = await peer.start("note", key="first", seconds=2)
+        await until((site.folder / "runs").exists)
+        for worker in workers_of(server):
+            worker.terminate()
+        answer = text(await peer.reply(first))
+        await peer.latest
+        assert text(await peer.call("note", key="second", seconds=2)) == answer
+
+
+def workers_of(server):
+    children = psutil.Process(server.process.pid).children()
+    return [each for each in children if "spawn_main" in " ".join(each.cmdline())]
+
+
+def close_terminal(server):
+    """A terminal that closes sends SIGHUP to every process of the job."""
+    for each in (server.process, *workers_of(server)):
+        each.send_signal(signal.SIGHUP)
+
+
+async def test_closing_its_terminal_ends_it(site):
+    close_terminal(server := await site.start("workers"))
+    await exits(server)
+
+
+async def test_under_nohup_closing_its_terminal_cuts_no_call(site, monkeypatch):
+    monkeypatch.setitem(COMMANDS, "workers", ["nohup", *COMMANDS["workers"]])
+    server = await site.start("workers", MCPWIRE_SHUTDOWN_GRACE="100")
+    async with Peer("http", server.address) as peer:
+        call = await peer.start("hold")
+        await peer.heard("notifications/working")
+        close_terminal(server)
+        await until(lambda: REPLACED in server.output)
+        site.end_holds()
+        assert text(await peer.reply(call)) == "held"
