@@ -9,24 +9,14 @@ import pytest
 from fastapi import HTTPException
 
 from mcpwire import Client, Context, Depends, ResourceNotFoundError, Server
-from tests.deployment.cluster import Cluster
 from tests.deployment.peers import WAYS, Peer, bearer, client
 from tests.hosting.app import make
-from tests.hosting.support import call, peer_of, worker
+from tests.hosting.support import call, peer_of
 from tests.support import MCPWIRE, PATIENCE, ROOT, serving, until
 
 pytestmark = pytest.mark.anyio
 
 PLAIN, ESCAPED, END = "notes://my notes", "notes://my%20notes", "notes://end"
-
-
-@pytest.fixture(scope="module")
-async def pair():
-    with Cluster() as cluster:
-        cluster.start_redis()
-        cluster.a, cluster.b = await worker(cluster), await worker(cluster)
-        yield cluster
-        assert "Traceback" not in cluster.a.output + cluster.b.output
 
 
 def following(updates):

@@ -10,7 +10,7 @@ import pytest
 
 from mcpwire import Client, MCPError, Server
 from mcpwire.auth import AccessToken
-from tests.deployment.cluster import Cluster, kill
+from tests.deployment.cluster import kill
 from tests.deployment.peers import WAYS, bearer, client, http, stateless, text
 from tests.deployment.test_jwt import issuer, sign  # noqa: F401
 from tests.events.support import client_of, take
@@ -22,15 +22,6 @@ from tests.tasks.support import reaches
 pytestmark = pytest.mark.anyio
 
 SAMPLE = json.loads((Path(__file__).parent / "samples/revoked-v1.json").read_text())
-
-
-@pytest.fixture(scope="module")
-async def pair():
-    with Cluster() as cluster:
-        cluster.start_redis()
-        cluster.a, cluster.b = await worker(cluster), await worker(cluster)
-        yield cluster
-        assert "Traceback" not in cluster.a.output + cluster.b.output
 
 
 @pytest.fixture
