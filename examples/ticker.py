@@ -59,7 +59,8 @@ async def quote(symbol: Symbol) -> Quote:
 async def quote_changes(symbol: Symbol) -> AsyncIterator[None]:
     """Runs only while this symbol has a subscriber. A real server would read its feed here."""
     while True:
-        await asyncio.sleep(TICK_SECONDS - time.time() % TICK_SECONDS)
+        # Just past the tick: a timer that fired a moment early would announce it twice.
+        await asyncio.sleep(TICK_SECONDS - time.time() % TICK_SECONDS + 0.005)
         yield
 
 
