@@ -1,6 +1,5 @@
 """The load generator, `mcpwire bench` and the benchmark harness work. Nothing here is timed."""
 
-import json
 import shlex
 import shutil
 import subprocess
@@ -221,12 +220,12 @@ def test_results_of_format_1_load() -> None:
         ["50.0x", "reached"],
         ["0.50x", "missed"],
     ]
-    assert json.loads(report.dumps()) == json.loads(FORMAT_1)
+    assert Report.loads(report.dumps()) == report
 
 
 def test_results_of_an_unknown_format_are_refused() -> None:
-    with pytest.raises(BenchError, match="format 2"):
-        Report.loads('{"format": 2}')
+    with pytest.raises(BenchError, match="format 3"):
+        Report.loads('{"format": 3}')
 
 
 def test_a_result_with_an_error_shows_no_figures() -> None:

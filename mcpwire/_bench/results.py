@@ -10,9 +10,10 @@ from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 from statistics import median
-from typing import Self
+from typing import Any, Self
 
 import psutil
+from pydantic import TypeAdapter, ValidationError
 from rich import box
 from rich.markup import escape
 from rich.table import Table
@@ -20,7 +21,8 @@ from rich.table import Table
 from mcpwire._bench.link import BenchError
 from mcpwire._bench.meter import Sample
 
-FORMAT = 1
+FORMAT = 2
+READABLE_FORMATS = (1, 2)
 COLUMNS = {
     "per_second": "ops/s",
     "p50_ms": "p50 ms",
@@ -40,6 +42,11 @@ class Result:
     server: str
     samples: list[Sample] = field(default_factory=list)
     error: str = ""
+    """Why there are no figures."""
+    attempts: int = 0
+    """Operations tried, with the warm-up's. Counted only where a failure does not end the run."""
+    failures: dict[str, int] = field(default_factory=dict)
+    """How many of those failed, by reason."""
 
     def median(self, figure: str) -> float | None:
         values = self._values(figure)
@@ -75,6 +82,8 @@ class Report:
     hardware: dict[str, str]
     versions: dict[str, str]
     results: list[Result]
+    load: dict[str, str] = field(default_factory=dict)
+    """The settings that two runs must share to be compared. Format 1 has none."""
 
     @classmethod
     def begin(cls, command: str, packages: Iterable[str]) -> Self:
@@ -86,24 +95,61 @@ class Report:
         return cls(date, command, _hardware(), versions, [])
 
     @classmethod
-    def loads(cls, text: str) -> Self:
-        data = json.loads(text)
-        if (found := data.pop("format", None)) != FORMAT:
-            raise BenchError(f"These results have format {found}; this version reads {FORMAT}.")
-        return cls(**data | {"results": [Result(**each) for each in data["results"]]})
+    def loads(cls, text: str | bytes) -> Self:
+        try:
+            data = json.loads(text)
+            if (found := data.get("format")) not in READABLE_FORMATS:
+                raise BenchError(
+                    f"These results have format {found}; this version reads 1 to {FORMAT}."
+                )
+            results = [_unpacked(each) for each in data["results"]]
+            return TypeAdapter(cls).validate_python(data | {"results": results})
+        except ValidationError as error:
+            first = error.errors()[0]
+            problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        except json.JSONDecodeError as error:
+            problem = f"it is not JSON ({error})"
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            problem = "it has no list of results with their samples"
+        raise BenchError(f"This is not a saved run: {problem}.")
 
-    def dumps(self) -> str:
-        data = {"format": FORMAT, **asdict(self)}
-        for result in data["results"]:
-            for sample in result["samples"]:
-                sample.update({figure: round(value, 4) for figure, value in sample.items()})
-        return json.dumps(data, indent=1) + "\n"
+    def dumps(self, *, packed: bool = True) -> str:
+        """A line for each result. Packed, it names its figures once and its samples are rows."""
+        head = {"format": FORMAT, **asdict(self)}
+        results = [_stored(each, packed) for each in head.pop("results")]
+        lines = ",\n".join(json.dumps(each, separators=(",", ":")) for each in results)
+        return f'{json.dumps(head)[:-1]}, "results": [\n{lines}\n]}}\n'
 
     def find(self, workload: str, transport: str, server: str) -> Result:
         """An empty result stands in for one that was not measured."""
         key = (workload, transport, server)
         found = (r for r in self.results if (r.workload, r.transport, r.server) == key)
         return next(found, Result(*key))
+
+
+def _stored(result: dict[str, Any], packed: bool) -> dict[str, Any]:
+    samples = [{name: _rounded(each[name]) for name in each} for each in result["samples"]]
+    if not packed:
+        return result | {"samples": samples}
+    figures = list(dict.fromkeys(name for sample in samples for name in sample))
+    rows = [[sample.get(name) for name in figures] for sample in samples]
+    used = {key: value for key, value in result.items() if value not in ("", 0, {})}
+    names = {key: result[key] for key in ("workload", "transport", "server")}
+    return names | {"figures": figures} | used | {"samples": rows}
+
+
+def _unpacked(result: dict[str, Any]) -> dict[str, Any]:
+    if "figures" not in result:
+        return result
+    rows = (zip(result["figures"], row, strict=True) for row in result["samples"])
+    samples = [{name: value for name, value in row if value is not None} for row in rows]
+    return result | {"samples": samples}
+
+
+def _rounded(value: float) -> float:
+    """Four significant digits, but every digit before the point, so that counts stay exact."""
+    short = float(round(value) if abs(value) >= 1000 else f"{value:.4g}")
+    return int(short) if short.is_integer() else short
 
 
 def number(value: float) -> str:

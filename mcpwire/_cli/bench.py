@@ -60,7 +60,7 @@ def bench(
             problems += advice_for(HttpStatus(problems, 401), target)
         raise click.ClickException(problems)
     if as_json:
-        click.echo(report.dumps(), nl=False)
+        click.echo(report.dumps(packed=False), nl=False)
     else:
         Console(width=None if sys.stdout.isatty() else 120).print(table(report.results))
 
