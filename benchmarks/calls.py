@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from time import perf_counter
 
+import orjson
+
 from benchmarks import servers
 from benchmarks.launch import Running, peak_mib, pipe_to
 from mcpwire._bench.caller import ID, Message
@@ -31,6 +33,25 @@ def echo(size: int = 100, tool: str = "echo", progress: int = 0) -> Operation:
     if progress:
         params["_meta"] = {"progressToken": ID}
     return Operation("tools/call", params, check, progress)
+
+
+def place_order() -> Operation:
+    """An order of five items goes in, and comes back inside a receipt, as structure and as text."""
+    address = {"street": "1 Main Street", "city": "Springfield", "country": "US"}
+    items = [
+        {"sku": f"sku-{count}", "quantity": count, "cents": 250, "tags": ["new", "boxed"]}
+        for count in range(1, 6)
+    ]
+    customer = {"name": "A customer", "address": address, "note": "Ring twice."}
+    order = {"shipping": "express", "customer": customer, "items": items}
+
+    def check(result: Message, id: int) -> bool:
+        [content] = result["content"]
+        receipt = {"order": order | {"reference": str(id)}, "total_cents": 3750}
+        return bool(result["structuredContent"] == receipt == orjson.loads(content["text"]))
+
+    arguments = {"order": order | {"reference": str(ID)}}
+    return Operation("tools/call", {"name": "place_order", "arguments": arguments}, check)
 
 
 def list_tools(count: int) -> Operation:

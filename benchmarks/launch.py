@@ -14,6 +14,7 @@ from typing import IO
 
 import trustme
 
+from benchmarks.issuer import issuer
 from benchmarks.servers.events import TOKEN
 from mcpwire._bench.caller import Caller, network_link
 from mcpwire._bench.link import BenchError
@@ -41,10 +42,9 @@ SERVERS = {
     "fastmcp": "FastMCP",
     "typescript": "TypeScript SDK",
     "floor": "floor",
-    "tuned-floor": "floor, tuned like serve()",
 }
 # These show the ASGI server's share, and stay out of the comparisons between frameworks.
-VARIANTS = {"plain": "mcpwire", "granian": "mcpwire", "tuned-floor": "floor"}
+VARIANTS = {"plain": "mcpwire", "granian": "mcpwire"}
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,13 @@ class Setup:
     tools: int = 10
     stream: bool = False
     probes: bool = False
+    models: bool = False
+    jwt: bool = False
+    mounted: bool = False
+    """In a Starlette app, under uvicorn as it comes."""
     redis: bool = False
+    publisher: bool = False
+    """A second process on the same Redis announces the changes."""
     session_idle_seconds: int = 0
     """0 leaves the default."""
     events: bool = False
@@ -116,6 +122,8 @@ def environment(setup: Setup) -> dict[str, str]:
         "BENCH_TOOLS": str(setup.tools),
         "BENCH_STREAM": "1" * setup.stream,
         "BENCH_PROBES": "1" * setup.probes,
+        "BENCH_MODELS": "1" * setup.models,
+        "BENCH_MOUNTED": "1" * setup.mounted,
         "MCPWIRE_SESSION_IDLE_TIMEOUT": str(setup.session_idle_seconds or ""),
     }
 
@@ -134,6 +142,7 @@ class Running:
     redis_url: str = ""
     receiver_tls: ssl.SSLContext | None = None
     """Holds a certificate that the server trusts."""
+    token: str = ""
 
     @property
     def url(self) -> str:
@@ -145,7 +154,7 @@ class Running:
         return replace(self, port=self.publisher_port or self.port)
 
     def caller(self) -> Caller:
-        headers = {"Authorization": f"Bearer {TOKEN}"} if self.setup.webhooks else {}
+        headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
         link = network_link(self.transport, self.url, headers)
         return Caller(link, stateless=self.transport == "http")
 
@@ -197,8 +206,11 @@ async def launch(server: str, transport: str, setup: Setup) -> AsyncIterator[Run
             async def start(arguments: list[str], port: int) -> None:
                 pids.append(await stack.enter_async_context(listening(arguments, port, log, env)))
 
-            publisher_port, tls = 0, None
+            publisher_port, tls, token = 0, None, ""
+            if setup.jwt:
+                env["BENCH_JWKS_URL"], token = await stack.enter_async_context(issuer(log))
             if setup.webhooks:
+                token = TOKEN
                 authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
                 authority.issue_cert(HOST).configure_cert(tls)
                 env["SSL_CERT_FILE"] = stack.enter_context(authority.cert_pem.tempfile())
@@ -210,12 +222,14 @@ async def launch(server: str, transport: str, setup: Setup) -> AsyncIterator[Run
             if setup.worker:
                 pids.append(await stack.enter_async_context(_worker(log, env)))
                 env["MCPWIRE_RUN_TASKS"] = "0"
-            if setup.redis and not setup.extension:
+            if setup.publisher:
                 publisher_port = free_port()
                 await start(command(server, transport, publisher_port), publisher_port)
             port = free_port()
             await start(command(server, transport, port, setup.extension), port)
-            running = Running(server, transport, setup, Meter(), log, port, publisher_port)
+            running = Running(
+                server, transport, setup, Meter(), log, port, publisher_port, token=token
+            )
             async with running.connect() as caller:  # an answer shows that any worker is up
                 await caller.request("tools/list", {})
             redis_url = env.get("MCPWIRE_REDIS", "")

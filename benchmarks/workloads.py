@@ -11,7 +11,8 @@ NETWORK = ("websocket", "http", "http-session", "sse")
 EVERYWHERE = ("stdio", *NETWORK)
 OURS = ("mcpwire",)
 PAIR = ("mcpwire", "fastmcp")  # the two that the workloads of events and tasks compare
-FRAMEWORKS = ("mcpwire", "sdk", "fastmcp", "typescript")
+PYTHON = ("mcpwire", "sdk", "fastmcp")
+FRAMEWORKS = (*PYTHON, "typescript")
 WITH_FLOOR = (*FRAMEWORKS, "floor")
 # No peer's high-level server answers `resources/subscribe`, so they push on stateless HTTP only.
 LISTENERS = {"http": WITH_FLOOR, "websocket": ("mcpwire", "floor")}
@@ -52,7 +53,7 @@ def _push(count: int, transports: tuple[str, ...], *, redis: bool = False) -> Wo
         push.fan_out(count),
         OURS,
         transports,
-        Setup(redis=redis),
+        Setup(redis=redis, publisher=redis),
         instead,
         late=True,
         fresh=count >= 1000,
@@ -73,6 +74,7 @@ _STREAMS = Setup(events=True, stream=True)
 _WEBHOOKS = Setup(events=True, webhooks=True)
 _LOGGED = Setup(events=True, redis=True)
 _SCALE = ("websocket", "http")
+_STREAMABLE = ("http", "http-session")
 _FRAMINGS = ("stdio", "websocket", "http", "sse")
 _MANY_TOOLS = Setup(tools=1000)
 _STEPS = echo(tool="steps", progress=servers.STEPS)
@@ -103,6 +105,12 @@ WORKLOADS = [
         instead={"stdio": FRAMEWORKS, "http": FRAMEWORKS},
     ),
     Workload("read", repeat(calls.read(), 32), FRAMEWORKS),
+    Workload("jwt", repeat(echo(), 32), FRAMEWORKS, _STREAMABLE, Setup(jwt=True)),
+    Workload(
+        "model", repeat(calls.place_order(), 32), FRAMEWORKS, ("stdio", "http"), Setup(models=True)
+    ),
+    Workload("mounted", repeat(echo(), 32), PYTHON, _STREAMABLE, Setup(mounted=True)),
+    Workload("session-redis", repeat(echo(), 32), OURS, ("http-session",), Setup(redis=True)),
     Workload("connect", calls.connect, transports=NETWORK, late=True),
     Workload("cold-start", calls.cold_start, transports=("stdio",)),
     _push(1, EVERYWHERE),

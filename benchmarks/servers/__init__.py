@@ -11,6 +11,12 @@ from typing import Any
 TOOLS = int(os.environ.get("BENCH_TOOLS", "10"))
 # Peers drop progress when they reply in JSON, so that one workload turns their streaming on.
 JSON_REPLIES = not os.environ.get("BENCH_STREAM")
+# Whether there is one more tool, with a nested model. Building it would add to the start-up.
+MODELS = bool(os.environ.get("BENCH_MODELS"))
+MOUNTED = bool(os.environ.get("BENCH_MOUNTED"))
+# With this, every request needs a JWT.
+JWKS_URL = os.environ.get("BENCH_JWKS_URL", "")
+ISSUER, AUDIENCE = "https://issuer.invalid", "https://bench.invalid/mcp"
 STEPS = 3
 DOCUMENT_URI = "bench://document"
 DOCUMENT = "0123456789abcdef" * 64
@@ -39,7 +45,16 @@ async def document() -> str:
     return DOCUMENT
 
 
-def serve(app: Any, port: str, http: Any = "httptools") -> None:
+def web_app(lifespan: Any = None) -> Any:
+    """The app that a server is mounted in."""
+    from starlette.applications import Starlette
+    from starlette.responses import PlainTextResponse
+    from starlette.routing import Route
+
+    return Starlette(routes=[Route("/document", PlainTextResponse(DOCUMENT))], lifespan=lifespan)
+
+
+def serve(app: Any, port: str) -> None:
     import uvicorn
 
     uvicorn.run(
@@ -47,7 +62,7 @@ def serve(app: Any, port: str, http: Any = "httptools") -> None:
         host="127.0.0.1",
         port=int(port),
         loop="uvloop",
-        http=http,
+        http="httptools",
         ws="websockets-sansio",
         ws_per_message_deflate=False,
         access_log=False,

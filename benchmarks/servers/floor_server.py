@@ -116,11 +116,5 @@ async def stdio() -> None:
 if __name__ == "__main__":
     if sys.argv[1] == "stdio":
         uvloop.run(stdio())
-    elif sys.argv[3] == "tuned-floor":
-        from mcpwire._runtime.process import calm_collector
-        from mcpwire.transports._asgi.tuning import Http
-
-        calm_collector()
-        servers.serve(app, sys.argv[2], Http)
     else:
         servers.serve(app, sys.argv[2])

@@ -4,16 +4,27 @@ import asyncio
 import os
 import sys
 import time
+from typing import Any
 
 from benchmarks import servers
 from mcpwire import Context, Server
+from mcpwire.auth import JWTVerifier
 
-server = Server("bench")
+options: dict[str, Any] = {}
+if servers.JWKS_URL:
+    options["token_verifier"] = JWTVerifier(
+        servers.JWKS_URL, issuer=servers.ISSUER, audience=servers.AUDIENCE
+    )
+server = Server("bench", **options)
 server.add_tool(servers.echo)
 server.add_tool(servers.echo_sync)
 server.resource(servers.DOCUMENT_URI)(servers.document)
 for name in servers.filler_names():
     server.add_tool(servers.filler, name=name)
+if servers.MODELS:
+    from benchmarks.servers.orders import place_order
+
+    server.add_tool(place_order)
 
 
 @server.tool
@@ -69,6 +80,10 @@ create_app = server.asgi  # for Granian
 if __name__ == "__main__":
     if sys.argv[1] == "stdio":
         server.run()
+    elif servers.MOUNTED:
+        app = servers.web_app()
+        server.mount(app, "/mcp")
+        servers.serve(app, sys.argv[2])
     elif sys.argv[3] == "plain":
         servers.serve(server.asgi(), sys.argv[2])
     else:

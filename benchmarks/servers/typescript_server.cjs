@@ -11,6 +11,8 @@ const { McpServer, createMcpHandler } = require(
 // These match __init__.py.
 const TOOLS = Number(process.env.BENCH_TOOLS ?? 10);
 const JSON_REPLIES = !process.env.BENCH_STREAM;
+const JWKS_URL = process.env.BENCH_JWKS_URL;
+const CLAIMS = { issuer: "https://issuer.invalid", audience: "https://bench.invalid/mcp" };
 const STEPS = 3;
 const DOCUMENT = "0123456789abcdef".repeat(64);
 
@@ -22,8 +24,34 @@ const FILLER = tool("Take up a place in the list.", {
   query: z.string(),
   limit: z.number().int().default(10),
 });
+const ORDERS = process.env.BENCH_MODELS && orderTool();
 const reply = (text) => ({ content: [{ type: "text", text }] });
 let stateless;
+
+// This matches orders.py.
+function orderTool() {
+  const address = z.object({ street: z.string(), city: z.string(), country: z.string().length(2) });
+  const item = z.object({
+    sku: z.string(),
+    quantity: z.number().int().positive(),
+    cents: z.number().int(),
+    tags: z.array(z.string()).default([]),
+  });
+  const order = z.object({
+    reference: z.string(),
+    shipping: z.enum(["standard", "express"]),
+    customer: z.object({ name: z.string(), address, note: z.string().nullable().default(null) }),
+    items: z.array(item),
+  });
+  const outputSchema = z.object({ order, total_cents: z.number().int() });
+  return { ...tool("Add an order up.", { order }), outputSchema };
+}
+
+async function placeOrder({ order }) {
+  const total_cents = order.items.reduce((sum, item) => sum + item.quantity * item.cents, 0);
+  const receipt = { order, total_cents };
+  return { ...reply(JSON.stringify(receipt)), structuredContent: receipt };
+}
 
 async function steps({ text }, context) {
   const { progressToken } = (context.mcpReq ?? context)._meta;
@@ -48,14 +76,32 @@ function build() {
   for (let index = 0; index < TOOLS - 4; index++) {
     server.registerTool(`filler_${index}`, FILLER, async (a) => reply(a.query.slice(0, a.limit)));
   }
+  if (ORDERS) server.registerTool("place_order", ORDERS, placeOrder);
   server.registerResource("document", "bench://document", {}, async (uri) => ({
     contents: [{ uri: uri.href, text: DOCUMENT }],
   }));
   return server;
 }
 
+// The SDK leaves checking a token to the app.
+function withTokens(handle) {
+  const { createRemoteJWKSet, jwtVerify } = require("jose");
+  const keys = createRemoteJWKSet(new URL(JWKS_URL));
+  return async (request, response, body) => {
+    const token = request.headers.authorization?.slice("Bearer ".length);
+    try {
+      const { payload } = await jwtVerify(token, keys, CLAIMS);
+      request.auth = { token, clientId: payload.client_id, scopes: payload.scope.split(" ") };
+    } catch {
+      return response.writeHead(401).end();
+    }
+    return handle(request, response, body);
+  };
+}
+
 // Handing the SDK a parsed body is its documented way to skip the web-stream adapter.
 function serve(handle) {
+  if (JWKS_URL) handle = withTokens(handle);
   const server = require("node:http").createServer((request, response) => {
     const chunks = [];
     request.on("data", (chunk) => chunks.push(chunk));
