@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import hashlib
+import json
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -9,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jwt
+from jwt.utils import base64url_decode
 
 from mcpwire._log import logger
 from mcpwire._protocol import framing
@@ -26,6 +29,7 @@ _CLIENT_CLAIMS = ("client_id", "azp", "cid", "appid")
 _LEEWAY = 60
 _WARNING_INTERVAL = 60
 _MAX_REDIRECTS = 5
+_MOST_REMEMBERED = 10_000
 # PyJWT does not say what it found in these claims, and its leeway would also apply to `exp`.
 _OPTIONS: Any = {f"verify_{name}": False for name in ("iss", "aud", "iat", "nbf", "exp")}
 
@@ -61,17 +65,38 @@ class Keys:
         self._refetch_seconds = refetch_seconds
         # A key is here once for each algorithm that it may sign with.
         self._keys: list[jwt.PyJWK] | None = None
+        # By its digest, the header of each token that these keys are known to have signed.
+        self._signed: dict[bytes, Object] = {}
         self._tried_at = -math.inf
         self._fetch: asyncio.Task[None] | None = None
 
     async def open(self, token: str) -> tuple[Object, Object]:
-        """The header and claims of a token that one of the keys signed."""
+        """The header and claims of a token that one of the keys signed.
+
+        Only the signature's verdict is remembered, and only until the keys are due again.
+        """
+        digest = hashlib.sha256(token.encode(errors="surrogatepass")).digest()
+        if self._are_fresh() and (header := self._signed.get(digest)) is not None:
+            # Read anew, since a handler may change the claims that it is given.
+            return header, json.loads(base64url_decode(token.split(".")[1]))
+        # Taken first, so that a verdict of keys which are replaced meanwhile goes with them.
+        signed = self._signed
+        header, claims = await self._verify(token)
+        if len(signed) >= _MOST_REMEMBERED:
+            signed.clear()
+        signed[digest] = header
+        return header, claims
+
+    def _are_fresh(self) -> bool:
+        return time.monotonic() - self._tried_at < self._cache_seconds
+
+    async def _verify(self, token: str) -> tuple[Object, Object]:
         try:
             header = jwt.get_unverified_header(token)
         except jwt.PyJWTError:
             advice = "An issuer may give an opaque token to a client that names no audience"
             raise Refused("it is not a signed JWT", advice) from None
-        if time.monotonic() - self._tried_at < self._cache_seconds:
+        if self._are_fresh():
             with contextlib.suppress(_UnknownKey):
                 return header, self._claims(token, header)
         await asyncio.shield(self._refresh())
@@ -109,6 +134,7 @@ class Keys:
             if not isinstance(published, list):
                 raise ValueError("The keys are not a list")
             self._keys = [key for each in published for key in _signing_keys(each)]
+            self._signed = {}
         except Exception as error:
             logger.warning("Could not fetch the keys at %s: %r", self._url, error)
         self._tried_at = time.monotonic()

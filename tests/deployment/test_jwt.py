@@ -187,6 +187,58 @@ async def test_a_withdrawn_key_is_refused_once_the_cache_is_old(issuer, remainin
     assert await verifier.verify_token(sign("old")) is None
 
 
+async def well_known(verifier, token):
+    """After a few uses, its signature is no longer checked."""
+    for _ in range(3):
+        assert (access := await verifier.verify_token(token))
+    return access
+
+
+async def test_a_token_in_use_expires_on_time(issuer, monkeypatch):
+    expiry = time.time() + 600
+    await well_known(verifier := issuer.verifier(), token := sign(exp=expiry))
+    monkeypatch.setattr(time, "time", lambda: expiry)
+    assert await verifier.verify_token(token) is None
+
+
+async def test_a_token_in_use_ends_with_its_key_even_if_the_next_has_the_same_id(issuer):
+    await well_known(verifier := issuer.verifier(), token := sign())
+    issuer.publish(old="new")
+    assert await verifier.verify_token(sign("new", kid="old"))
+    assert await verifier.verify_token(token) is None
+
+
+async def test_a_token_in_use_does_not_put_off_the_next_fetch(issuer, monkeypatch):
+    await well_known(verifier := issuer.verifier(cache_seconds=2), token := sign())
+    issuer.publish(new="new")
+    monkeypatch.setattr(time, "monotonic", lambda clock=time.monotonic: clock() + 2)
+    assert await verifier.verify_token(token) is None
+
+
+async def test_a_token_in_use_vouches_for_no_other_and_at_no_other_verifier(issuer):
+    await well_known(verifier := issuer.verifier(), token := sign())
+    parts, other = token.split("."), sign("new", kid="old", sub="eve").split(".")
+    for at in (1, 2):
+        mixed = ".".join([*parts[:at], other[at], *parts[at + 1 :]])
+        assert await verifier.verify_token(mixed) is None
+    issuer.publish(new="new")
+    assert await issuer.verifier().verify_token(token) is None
+
+
+async def test_a_well_signed_token_for_another_server_is_refused_each_time(issuer):
+    verifier, token = issuer.verifier(), sign(aud="https://other.example")
+    assert [await verifier.verify_token(token) for _ in range(3)] == [None] * 3
+
+
+async def test_a_change_to_one_requests_claims_does_not_reach_the_next(issuer):
+    verifier, token = issuer.verifier(), sign(scp=["read"], team={"name": "é", "id": 2**70})
+    for _ in range(4):
+        access = await verifier.verify_token(token)
+        assert access.claims == jwt.decode(token, options={"verify_signature": False})
+        access.claims["scp"].append("write")
+        access.claims["team"].clear()
+
+
 async def test_unknown_keys_do_not_flood_the_issuer(issuer):
     verifier, started = issuer.verifier(refetch_seconds=0.2), time.monotonic()
     for _ in range(2):
