@@ -26,6 +26,8 @@ _MAYBE_PAST_FLOATS = b"0" * 309
 _LINE_BREAKS = [(char.encode(), b"\\u%04x" % ord(char)) for char in "\x85\u2028\u2029"]
 _ORJSON_SPARE_BYTES = 4096
 _ORJSON_DEPTH = 1024
+# A scan of so many bytes costs about as much as starting a walk of the value, and as one step.
+_SHORT_BYTES, _BYTES_PER_STEP = 4096, 128
 # The scalar members at either end of a message, where clients put `id` and `method`.
 _EDGE_BYTES = 512
 _MEMBER = rb'\s*"\w+"\s*:\s*(?:"(?:[^"\\]|\\.)*"|-?\d+)\s*'
@@ -41,23 +43,60 @@ class EncodeError(ValueError):
 
 def decode(data: bytes, max_depth: int = 128) -> Any:
     data = data.removeprefix(_BOM)
-    outline = data.translate(_OUTLINE)
-    # orjson rounds such an integer to a float, so then it only judges the syntax.
-    huge = outline.find(_MAYBE_PAST_64_BITS) >= 0
     try:
-        overflows = huge and _MAYBE_PAST_FLOATS in outline
-        value = orjson.loads(re.sub(rb"(\d{20})\d+", rb"\1", data) if overflows else data)
+        value = orjson.loads(data)
     except orjson.JSONDecodeError as error:
-        if "depth" in error.msg:
-            raise _too_deep(min(max_depth, _ORJSON_DEPTH)) from None
-        raise Refusal(400, PARSE_ERROR, f"Parse error: {error}") from None
+        _refuse_unless_overflow(data, error, max_depth)
+        value = None
+    else:
+        if len(data) > _SHORT_BYTES and _is_shallow_and_exact(value, len(data), max_depth):
+            return value
+    outline = data.translate(_OUTLINE)
     may_be_deep = len(data) > 2 * max_depth and outline.count(b"{") > max_depth
     if may_be_deep and _depth_of(data) > max_depth:
         raise _too_deep(max_depth)
+    # orjson rounds such an integer to a float, so then it has only judged the syntax.
     try:
-        return json.loads(data) if huge else value
+        return json.loads(data) if outline.find(_MAYBE_PAST_64_BITS) >= 0 else value
     except (ValueError, RecursionError) as error:
         raise Refusal(400, INVALID_PARAMS, f"A value cannot be read exactly: {error}") from None
+
+
+def _refuse_unless_overflow(data: bytes, error: orjson.JSONDecodeError, max_depth: int) -> None:
+    """orjson also refuses an integer that is too large for a float, which is valid JSON."""
+    if _MAYBE_PAST_FLOATS in data.translate(_OUTLINE):
+        try:
+            orjson.loads(re.sub(rb"(\d{20})\d+", rb"\1", data))
+            return
+        except orjson.JSONDecodeError as other:
+            error = other.with_traceback(None)
+    if "depth" in error.msg:
+        raise _too_deep(min(max_depth, _ORJSON_DEPTH)) from None
+    raise Refusal(400, PARSE_ERROR, f"Parse error: {error}") from None
+
+
+def levels_of(value: Any, size: int) -> list[list[Any]] | None:
+    """What is at each depth of a value whose JSON is `size` bytes, if that is mostly text.
+
+    None if it has so many parts that a scan of the bytes costs less than this walk.
+    """
+    levels, allowed = [[value]], size // _BYTES_PER_STEP
+    while containers := [each for each in levels[-1] if type(each) is dict or type(each) is list]:
+        if (allowed := allowed - sum(map(len, containers))) < 0:
+            return None
+        inner: list[Any] = []
+        for each in containers:
+            inner += each.values() if type(each) is dict else each
+        levels.append(inner)
+    return levels
+
+
+def _is_shallow_and_exact(value: Any, size: int, max_depth: int) -> bool:
+    """False also where only a scan can tell."""
+    levels = levels_of(value, size)
+    if levels is None or len(levels) - 1 > max_depth:
+        return False
+    return not any(type(each) is float and abs(each) >= 2**63 for at in levels for each in at)
 
 
 def _too_deep(limit: int) -> MCPError:
@@ -66,7 +105,9 @@ def _too_deep(limit: int) -> MCPError:
 
 def structure_of(data: bytes) -> bytes:
     """The brackets and commas that are outside of strings."""
-    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = data.translate(None, _NOT_STRUCTURE)
     return b"".join(marks.replace(b'""', b"").split(b'"')[::2])
 
 
@@ -92,7 +133,9 @@ def encode(value: Any, sort_keys: bool = False) -> bytes:
             raise EncodeError(str(error)) from None
     if not data.isascii():
         for raw, escaped in _LINE_BREAKS:
-            data = data.replace(raw, escaped)
+            # A search for one byte is many times as fast as one for several.
+            if raw[0] in data and raw[-1] in data:
+                data = data.replace(raw, escaped)
     # A copy sheds orjson's spare capacity, which would dwarf a small queued message.
     return b"".join((data, b"")) if len(data) < _ORJSON_SPARE_BYTES else data
 
@@ -189,7 +232,8 @@ class LineSplitter:
         self._skipping = False
 
     def feed(self, chunk: bytes) -> list[bytes | None]:
-        *ends, rest = chunk.split(b"\n")
+        # The search is far faster than the split, and most of a long line has no end in it.
+        *ends, rest = chunk.split(b"\n") if b"\n" in chunk else (chunk,)
         lines: list[bytes | None] = []
         for line in ends:
             if self._partial:

@@ -4,9 +4,10 @@ import asyncio
 import gc
 import threading
 import weakref
+from typing import Any
 
 from mcpwire._protocol.codes import Refusal, over_limit
-from mcpwire._protocol.framing import structure_of
+from mcpwire._protocol.framing import levels_of, structure_of
 from mcpwire._session.settings import MIB
 
 # Less than this is not counted, so an ordinary call pays nothing.
@@ -87,7 +88,12 @@ def has_room(limit: int, size: int, counted: int = 0, *, for_result: bool = Fals
     return size <= ALWAYS_FITS or _used - counted < limit - kept_free
 
 
-def size_when_parsed(data: bytes) -> int:
+def size_when_parsed(data: bytes, value: Any = None) -> int:
+    """Given the `value` that `data` was parsed to, long text need not be scanned."""
+    if value is not None and (levels := levels_of(value, len(data))) is not None:
+        lengths = [len(each) for at in levels for each in at if type(each) in (dict, list)]
+        commas = sum(length - 1 for length in lengths if length)
+        return len(data) + _CONTAINER * len(lengths) + _VALUE * commas
     extra = _size_of_objects(data)
     # That took commas in text for values too, which matters only where they are many.
     return len(data) + (_size_of_objects(structure_of(data)) if extra > len(data) // 4 else extra)

@@ -94,6 +94,11 @@ async def test_integers_of_any_size_are_exact(wire):
     assert await wire.text("echo", text=f"\0{digits}") == f"\0{digits}"
 
 
+async def test_a_huge_integer_is_exact_beside_long_text_too(wire):
+    params = tool("add", a=2**80, b=1) | {"_meta": {"note": "x" * 100_000}}
+    assert text_of((await wire.request("tools/call", params))["result"]) == str(2**80 + 1)
+
+
 async def test_an_integer_too_long_for_python_is_refused_with_the_id(wire):
     request = wire.build("tools/call", tool("add", a="huge", b=0))
     wire.asked[request["id"]] = [("tools/call", wire.revision)]

@@ -90,13 +90,14 @@ async def test_serve_closes_a_websocket_with_too_large_a_frame():
 
 
 @everywhere
-async def test_max_depth(transport):
+@pytest.mark.parametrize("text", ["", f'"{"x" * 100_000}"'], ids=["short", "long"])
+async def test_max_depth(transport, text):
     async with connected(transport, limits={"max_depth": 10}) as wire:
         template = json.dumps(wire.build("tools/call", tool("ignore", value="here"), "deep"))
         # The message, its params and its arguments are three of the levels.
         for levels in (7, 8, 100_000):
             wire.asked["deep"] = [("tools/call", SESSION)]
-            await wire.send(template.replace('"here"', "[" * levels + "]" * levels).encode())
+            await wire.send(template.replace('"here"', "[" * levels + text + "]" * levels).encode())
             reply = await wire.reply("deep")
             assert "result" in reply if levels == 7 else limit_of(reply) == "max_depth"
         assert not (await wire.call("ignore", value=[{"[": "{" * 50}] * 50)).get("isError")

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from mcpwire import Limits, MCPError, Server
 from mcpwire._protocol import framing, headers
+from mcpwire._session import budget
 from mcpwire.transports import serve_connection
 from tests.behaviour.wire import (
     PREFIX,
@@ -84,6 +85,21 @@ def test_depth_is_exact_whatever_brackets_and_quotes_the_strings_hold(value):
     assert framing.decode(data, depth_of(value) + 2)[0] == [value]
     with pytest.raises(MCPError, match="max_depth"):
         framing.decode(data, depth_of(value) + 1)
+
+
+@seeded
+@given(values)
+@example([2**64, 1])
+@example({"a": [-(2**63) - 1]})
+@example([10**400, 1e19, 2**64 - 1])
+def test_a_value_beside_long_text_is_read_and_limited_and_counted_as_it_is_alone(value):
+    short, long = (json.dumps([text, value]).encode() for text in ("", '"[{,\n' * 10_000))
+    depth = depth_of(value) + 1
+    assert repr((read := framing.decode(long, depth))[1]) == repr(value)
+    with pytest.raises(MCPError, match="max_depth"):
+        framing.decode(long, depth - 1)
+    marks = framing.structure_of(short)
+    assert budget.size_when_parsed(long, read) == len(long) + budget._size_of_objects(marks)
 
 
 def split(splitter, data, cuts):
