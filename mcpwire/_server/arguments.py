@@ -19,6 +19,7 @@ from mcpwire._server.validation import (
     Path,
     Problem,
     Validator,
+    first_problems,
     problems_of,
     steps_along,
 )
@@ -143,7 +144,7 @@ def _unset(arguments: Object, blanks: Iterable[tuple[Path, bool]]) -> Object:
 def validate_json(validator: Validator, place: Place, value: Any, data: bytes) -> Any:
     """`data` is the JSON of `value`. What would be too costly for pydantic is refused first."""
     is_large = len(data) > SMALL_BYTES
-    if is_large and (floods := Invalid(places.floods_of_keys(place, value)).problems):
+    if is_large and (floods := first_problems(places.floods_of_keys(place, value))):
         raise Invalid(floods)
     visits = places.repeated_visits(place, value)
     if visits > _MOST_VISITS and not validator.tells_members_apart:
@@ -197,8 +198,7 @@ class HintedArguments(Arguments):
             problems = error.problems
         if problems or has_booleans:
             slips = places.booleans_for_numbers(self._place, arguments) if has_booleans else ()
-            # An exception in a variable would keep the arguments, in a cycle through this frame.
-            if problems := Invalid(itertools.chain(problems or (), slips)).problems:
+            if problems := first_problems(itertools.chain(problems or (), slips)):
                 raise Invalid(problems)
         return bound
 

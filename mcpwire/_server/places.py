@@ -24,6 +24,8 @@ class Search:
     where: Trait
     # Whether any of these values, which stand at such a place, is sought.
     among: Callable[["Place", Sequence[Any]], bool]
+    # The type of whatever is sought.
+    kind: type = dict
 
 
 def _options(schemas: Iterable[Any], root: Object, seen: tuple[str, ...] = ()) -> Iterator[Object]:
@@ -154,8 +156,8 @@ class Place:
     def find(
         self, value: Any, search: Search, path: Path = ()
     ) -> Iterator[tuple[Path, "Place", Any]]:
-        where = search.where
-        if where(self) and search.among(self, (value,)):
+        where, kind = search.where, search.kind
+        if type(value) is kind and where(self) and search.among(self, (value,)):
             yield path, self, value
         if type(value) is dict and self._objects:
             items: Iterable[tuple[Any, Any]] = value.items()
@@ -164,12 +166,13 @@ class Place:
         else:
             return
         if len(value) <= _FEW_ITEMS or self.holds([value], search):
+            worth_a_look = (dict, list, kind)
             for key, item in items:
-                if (place := self.at(key)).leads_to(where):
+                if type(item) in worth_a_look and (place := self.at(key)).leads_to(where):
                     yield from place.find(item, search, (*path, key))
 
     def holds(self, values: list[Any], search: Search) -> bool:
-        """Ten times as quick as `find`, since it takes all the values of a place at once."""
+        """Quicker than `find`, since it takes all the values of a place at once."""
         if search.where(self) and search.among(self, values):
             return True
         inner = self._within(values, search.where)
@@ -214,9 +217,12 @@ _BOOLEANS = Search(
         "boolean" not in place.kinds and not place.kinds.isdisjoint(("integer", "number"))
     ),
     lambda _, values: bool in map(type, values),
+    bool,
 )
 _NULLS = Search(
-    lambda place: bool(place.kinds) and "null" not in place.kinds, lambda _, values: None in values
+    lambda place: bool(place.kinds) and "null" not in place.kinds,
+    lambda _, values: None in values,
+    type(None),
 )
 _FLOODS = Search(
     lambda place: place.is_closed,

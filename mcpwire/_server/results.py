@@ -28,6 +28,8 @@ _FOR_BINARY = (
     'EmbeddedResource with BlobResourceContents, or give its model ser_json_bytes="base64"'
 )
 _ANY = SchemaSerializer(core_schema.any_schema())
+_ALWAYS_FINITE = {str, int, bool, type(None)}
+_CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 
 
 def text_block(text: str) -> Object:
@@ -66,9 +68,10 @@ def _refuse_non_finite(value: Any, path: str) -> None:
     if isinstance(value, float) and not math.isfinite(value):
         name = "NaN" if math.isnan(value) else "infinite"
         raise EncodeError(f"{path} is {name}, which JSON cannot carry")
-    if isinstance(value, dict | list | tuple | set | frozenset | deque):
+    if isinstance(value, _CONTAINERS):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _refuse_non_finite(item, f"{path}.{key}")
+            if type(item) not in _ALWAYS_FINITE:
+                _refuse_non_finite(item, f"{path}.{key}")
 
 
 def to_block(value: Any) -> Object:

@@ -27,8 +27,12 @@ class Invalid(Exception):
     """Its text names each field that is wrong."""
 
     def __init__(self, problems: Iterable[Problem]) -> None:
-        self.problems = [*itertools.islice(problems, MAX_PROBLEMS)]
+        self.problems = first_problems(problems)
         super().__init__(join_problems(self.problems))
+
+
+def first_problems(problems: Iterable[Problem]) -> list[Problem]:
+    return [*itertools.islice(problems, MAX_PROBLEMS)]
 
 
 def describe(error: ValidationError) -> str:
