@@ -27,6 +27,7 @@ from mcpwire._server.solving import Injector
 from mcpwire._session.peer import Call
 from mcpwire.auth import AccessToken
 from mcpwire.errors import MCPError, ToolError
+from mcpwire.transports._asgi.request import AsgiRequest
 from mcpwire.transports._http import ClientGone, HttpRequest, Response
 from mcpwire.transports._http.bearer import has_expired
 
@@ -128,6 +129,7 @@ def _stand_in(runtime: Runtime, source: Source) -> Request:
 
 
 async def _body_of(runtime: Runtime, source: HttpRequest) -> bytes:
+    assert isinstance(source, AsgiRequest)
     limits = runtime.limits
     try:
         async with asyncio.timeout(limits.body_timeout):

@@ -45,6 +45,12 @@ class Port:
         cycles = (each.cycle for each in self.connections if each.cycle is not None)
         return any(MARK in cycle.scope and not cycle.response_started for cycle in cycles)
 
+    @property
+    def marked(self) -> list[Any]:
+        """The connections, WebSockets too, whose last request was mcpwire's."""
+        every = self._server.server_state.connections
+        return [each for each in every if MARK in (getattr(each, "scope", None) or ())]
+
     async def stop_listening(self) -> None:
         """Closing resets what waits to be accepted, and a proxy cannot know that it never ran."""
         servers = self._server.servers

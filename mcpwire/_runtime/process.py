@@ -16,7 +16,7 @@ from types import FrameType
 from typing import Any
 
 from mcpwire._runtime.handover import leave
-from mcpwire._runtime.port import MARK, Port
+from mcpwire._runtime.port import Port
 from mcpwire._runtime.runtime import Runtime
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -188,7 +188,7 @@ class _Handler:
             self._release()
         # Another ASGI server, or a uvicorn that has changed, waits out its own timeout.
         with contextlib.suppress(AttributeError):
-            _abort_stalled(server.server_state.connections, deadline)
+            _abort_stalled(port or Port(server), deadline)
 
     def _release(self) -> None:
         held, self._held = self._held, []
@@ -196,15 +196,14 @@ class _Handler:
             self._previous[number](number, None)
 
 
-def _abort_stalled(connections: Any, deadline: float, before: dict[Any, int] | None = None) -> None:
+def _abort_stalled(port: Port, deadline: float, before: dict[Any, int] | None = None) -> None:
     """uvicorn waits for ever to flush a connection, and ASGI has no way to abort one."""
     loop, unsent = asyncio.get_running_loop(), {}
-    for connection in list(connections):
-        if MARK in (getattr(connection, "scope", None) or ()):
-            size = connection.transport.get_write_buffer_size()
-            if before is not None and (before.get(connection) == size or loop.time() > deadline):
-                connection.transport.abort()
-            else:
-                unsent[connection] = size
+    for connection in port.marked:
+        size = connection.transport.get_write_buffer_size()
+        if before is not None and (before.get(connection) == size or loop.time() > deadline):
+            connection.transport.abort()
+        else:
+            unsent[connection] = size
     if unsent:
-        loop.call_later(_STUCK_SECONDS, _abort_stalled, connections, deadline, unsent)
+        loop.call_later(_STUCK_SECONDS, _abort_stalled, port, deadline, unsent)

@@ -12,7 +12,7 @@ from mcpwire._runtime.runtime import Runtime, Runtimes
 from mcpwire._session.settings import Settings
 from mcpwire.errors import MCPError
 from mcpwire.transports import _http
-from mcpwire.transports._http import Answer, HttpRequest, Response, Socket, bearer, guard
+from mcpwire.transports._http import CLOSE, Answer, HttpRequest, Response, Socket, bearer, guard
 from mcpwire.transports._sse import Sse
 from mcpwire.transports._streamable import Streamable
 from mcpwire.transports._websocket import upgrade
@@ -21,14 +21,13 @@ from mcpwire.transports._websocket import upgrade
 AppGuard: TypeAlias = Callable[[Runtime, HttpRequest], Awaitable[Response | None]]
 
 HEALTH = "/health"
-_CLOSE = (b"connection", b"close")
 
 
 def health(runtimes: Runtimes) -> Response:
     """It needs no token and no known Host, since a probe has neither, and so tells nothing else."""
     runtime = runtimes.current()
     if runtime is not None and runtime.draining:
-        return Response(503, b'{"status":"draining"}', [_CLOSE, (b"cache-control", b"no-store")])
+        return Response(503, b'{"status":"draining"}', [CLOSE, (b"cache-control", b"no-store")])
     return Response(200, b'{"status":"ok"}', [(b"cache-control", b"no-store")])
 
 
@@ -106,11 +105,15 @@ class Rules:
                 answer = Response(200, framing.encode(metadata))
             else:
                 if (verifier := settings.verifier) is not None:
+                    await request.enter_task()
                     request.identify(await bearer.authenticate(request, verifier, settings))
                 network, loop = self._network, asyncio.get_running_loop()
                 if network is None or network.runtime.loop is not loop or network.runtime.draining:
+                    await request.enter_task()
                     network = self._network = await self._find_network()
                     draining = network.runtime.draining
+                if network.runtime.bus.shared:
+                    await request.enter_task()
                 refusal = self._app_guard and await self._app_guard(network.runtime, request)
                 if network.runtime.revoked and network.runtime.revoked.bars(request):
                     raise bearer.invalid(request, settings, "The token was revoked")
@@ -124,8 +127,8 @@ class Rules:
         except _http.ClientGone:
             # Nobody reads this, but middleware takes a missing response for a bug.
             answer = Response(499)
-        if draining and not isinstance(answer, Socket) and _CLOSE not in answer.headers:
-            answer = replace(answer, headers=[*answer.headers, _CLOSE])
+        if draining and not isinstance(answer, Socket) and CLOSE not in answer.headers:
+            answer = replace(answer, headers=[*answer.headers, CLOSE])
         if origin and not isinstance(answer, Socket):
             return replace(answer, headers=[*answer.headers, *guard.cors(origin)])
         return answer

@@ -54,11 +54,9 @@ async def test_serve_works_and_drains_when_uvicorn_renames(tmp_path, name):
 
 
 async def test_the_sweep_closes_a_silent_connection_and_no_stream_or_socket():
-    """This also shows that `serve` tunes the installed uvicorn, whose own timer would not."""
-    tuning = "from mcpwire.transports._asgi import tuning"
-    hurry = (
-        f"import gc; gc.disable(); {tuning}; tuning._SWEEP_SECONDS, tuning._IDLE_SWEEPS = 0.5, 1"
-    )
+    """This also shows that `serve` uses its own driver, since uvicorn's timer would not."""
+    driver = "from mcpwire.transports._direct import connection as it"
+    hurry = f"import gc; gc.disable(); {driver}; it.SWEEP_SECONDS, it.IDLE_SWEEPS = 0.5, 1"
     with launched(sys.executable, "-c", f"{hurry}; {SERVE}") as server:
         async with Peer("ws", server.address) as ws, Peer("http", server.address) as stream:
             for peer in (ws, stream):

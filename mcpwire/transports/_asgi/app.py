@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 from starlette.types import Message, Receive, Scope, Send
 
 from mcpwire._protocol.codes import bad_request
-from mcpwire._protocol.headers import KEEPALIVE_HEADER
 from mcpwire._runtime import process
 from mcpwire._runtime.port import MARK
 from mcpwire._runtime.runtime import Runtime, Runtimes
 from mcpwire.transports import _browser, _http
 from mcpwire.transports._asgi import browsers
-from mcpwire.transports._asgi.request import PIECE, AsgiRequest, route_path
-from mcpwire.transports._http import Response, Socket, Stream
+from mcpwire.transports._asgi.request import AsgiRequest, route_path
+from mcpwire.transports._http import Response, Socket, Stream, sending
 from mcpwire.transports._http.bearer import WELL_KNOWN
+from mcpwire.transports._http.sending import PIECE
 from mcpwire.transports._network import HEALTH, AppGuard, Rules, health, routes
 from mcpwire.transports._websocket import POLICY_VIOLATION
 
@@ -25,14 +25,6 @@ if TYPE_CHECKING:
     from starlette.applications import Starlette
 
 Started = Callable[[], object]
-
-
-_EMPTY = (b"content-length", b"0")
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache, no-transform"),
-    (b"x-accel-buffering", b"no"),
-]
 
 
 class Driver:
@@ -73,14 +65,13 @@ class Driver:
             return send({"type": "http.response.body", "body": body, "more_body": True})
 
         limits, scope, receive = self._runtimes.settings.limits, request.scope, request.receive
-        # From this a client can tell a quiet stream from one that a proxy has silenced.
-        stream.headers = [*stream.headers, (KEEPALIVE_HEADER, b"%g" % limits.keepalive_interval)]
         if stream.ends_with_client:
             from mcpwire.transports._asgi.sse_response import response_for
 
+            stream.headers = [*stream.headers, sending.keepalive_header(limits)]
             await response_for(stream, write, limits.shutdown_grace + 1, scope, receive, send)
             return
-        headers = [*_STREAM_HEADERS, *stream.headers]
+        headers = sending.stream_headers(stream, limits)
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         if await stream.produce(write):
             await _end_body(send, limits.send_timeout)
@@ -111,13 +102,8 @@ async def respond(response: Response, scope: Scope, receive: Receive, send: Send
 
 
 def _start_of(response: Response) -> Message:
-    status, body = response.status, response.body
-    # A list, because middleware adds to it.
-    if body:
-        headers = [response.content_type, (b"content-length", b"%d" % len(body)), *response.headers]
-    else:
-        headers = [*response.headers] if status in (204, 304) else [_EMPTY, *response.headers]
-    return {"type": "http.response.start", "status": status, "headers": headers}
+    headers = sending.response_headers(response)
+    return {"type": "http.response.start", "status": response.status, "headers": headers}
 
 
 async def deny(response: Response, scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,8 +1,7 @@
 """An ASGI request as HTTP's rules see it, and what can be seen of its connection."""
 
 import asyncio
-import contextlib
-import sys
+from collections.abc import Callable
 from typing import Any
 
 from starlette.types import Receive, Scope, Send
@@ -12,9 +11,8 @@ from mcpwire._session.settings import Limits
 from mcpwire.transports import _http
 from mcpwire.transports._asgi import browsers
 from mcpwire.transports._http import HttpRequest, Location
+from mcpwire.transports._http.sending import PIECE, unsent
 
-# The most that the ASGI server is given at once of a response's body.
-PIECE = 256 * 1024
 # Where the connection cannot be seen, a slow reader shows progress only each megabyte or so.
 _PATIENCE_WHEN_BLIND = 10
 
@@ -32,13 +30,7 @@ class AsgiRequest(HttpRequest):
             browsers.move_token(scope)
         self.query = scope.get("query_string", b"")
         self.address = (scope.get("server") or ("",))[0]
-        self.headers = dict(scope["headers"])
-        if len(self.headers) != len(scope["headers"]):
-            # Joined, a repeated header cannot show a proxy one value and this server another.
-            values: dict[bytes, list[bytes]] = {}
-            for name, value in scope["headers"]:
-                values.setdefault(name, []).append(value)
-            self.headers = {name: b", ".join(each) for name, each in values.items()}
+        self.headers = _http.joined(scope["headers"])
 
     def location(self) -> Location:
         secure = self.scope.get("scheme") in ("https", "wss")
@@ -57,12 +49,17 @@ class AsgiRequest(HttpRequest):
         raise _http.ClientGone
 
     async def peek(self, limits: Limits) -> bytes:
+        """The body, which `body` can still give afterwards."""
         self._peeked = await self.body(limits) if self.method == "POST" else b""
         return self._peeked
 
-    async def disconnected(self) -> None:
+    def at_hangup(self, end: Callable[[], object]) -> None:
+        self.cleanups.append(asyncio.create_task(self._after_hangup(end)).cancel)
+
+    async def _after_hangup(self, end: Callable[[], object]) -> None:
         while (await self.receive())["type"] != "http.disconnect":
             pass
+        end()
 
     async def send_in_pieces(self, body: bytes, send: Send) -> None:
         self.expect_large_write()
@@ -92,22 +89,6 @@ class AsgiRequest(HttpRequest):
         """uvicorn takes a WebSocket message of any size, and waits only before the next."""
         if isinstance(writable := self._of_server("writable"), asyncio.Event):
             await writable.wait()
-
-
-def unsent(transport: asyncio.Transport) -> int:
-    """The bytes that were written to a connection and have not reached its other end."""
-    if transport.is_closing():
-        return 0
-    size = transport.get_write_buffer_size()
-    # The kernel holds megabytes, and asks for more only when much of that has gone.
-    if sys.platform == "linux" and (socket := transport.get_extra_info("socket")) is not None:
-        import fcntl
-        import termios
-
-        with contextlib.suppress(OSError, ValueError):
-            queued = fcntl.ioctl(socket.fileno(), termios.TIOCOUTQ, bytes(4))
-            size += int.from_bytes(queued, sys.byteorder)
-    return size
 
 
 def route_path(scope: Scope) -> str:

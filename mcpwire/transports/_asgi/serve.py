@@ -6,12 +6,10 @@ import math
 import signal
 import socket
 import sys
-from collections.abc import Awaitable, Callable
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import uvicorn
-from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from mcpwire._protocol import framing
 from mcpwire._protocol.headers import is_loopback
@@ -20,7 +18,7 @@ from mcpwire._runtime.handover import leave
 from mcpwire._runtime.port import Port
 from mcpwire._runtime.runtime import Runtimes
 from mcpwire._session.settings import Limits
-from mcpwire.transports._asgi import bounds, tuning
+from mcpwire.transports._asgi import direct, websocket_bounds
 from mcpwire.transports._asgi.app import App, Started
 from mcpwire.transports._browser import CONSOLE
 
@@ -31,7 +29,6 @@ if TYPE_CHECKING:
     Leavers: TypeAlias = c_int
 
 _BACKLOG = 4096
-_FORWARDED = frozenset({b"x-forwarded-for", b"x-forwarded-proto"})
 
 
 def serve(runtimes: Runtimes, host: str, port: int, path: str) -> None:
@@ -80,19 +77,10 @@ def _server(
 ) -> "_Uvicorn":
     started = started or functools.partial(announce, runtimes, listener, path)
     limits = runtimes.settings.limits
-    route: Callable[..., Awaitable[None]] = App(runtimes, path, started).route
-
-    def app(scope: Any, receive: Any, send: Any) -> Awaitable[None]:
-        # uvicorn would send every request through its middleware for proxies, at a cost to each.
-        for name, _ in scope.get("headers", ()):
-            if name in _FORWARDED:
-                return proxied(scope, receive, send)
-        return route(scope, receive, send)
-
-    config = uvicorn.Config(
-        app,
-        interface="asgi3",
-        proxy_headers=False,
+    config = direct.config(
+        App(runtimes, path, started).route,
+        runtimes,
+        path,
         lifespan="on",
         log_level="warning",
         access_log=False,
@@ -103,9 +91,8 @@ def _server(
         ws_per_message_deflate=False,
         ws_ping_interval=limits.keepalive_interval,
         ws_ping_timeout=limits.send_timeout,
-        **bounds.added_to(tuning.options(), runtimes),
+        **websocket_bounds.options(runtimes),
     )
-    proxied = ProxyHeadersMiddleware(route, config.forwarded_allow_ips)
     return _Uvicorn(config)
 
 
@@ -115,6 +102,23 @@ class _OwnPort(Port):
     @functools.cached_property
     def stays_open(self) -> bool:  # type: ignore[override]
         return self.leavers is not None and self.leavers.value == 0
+
+    @property
+    def connections(self) -> list[Any]:
+        return direct.connections(self._server.server_state)
+
+    @property
+    def idle(self) -> set[Any]:
+        return {each for each in self.connections if each.is_idle}
+
+    @property
+    def owes_an_answer(self) -> bool:
+        requests = (each.request for each in self.connections if each.request is not None)
+        return any(request.is_own and not request.started for request in requests)
+
+    @property
+    def marked(self) -> list[Any]:
+        return [*super().marked, *(each for each in self.connections if not each.has_passed_on)]
 
     def is_last(self) -> bool:
         if self.leavers is None:

@@ -1,6 +1,7 @@
 """What HTTP's rules take and give: a request, and a response, a stream or a socket.
 
-The rules touch no socket. A driver, such as `_asgi`, presents the request and sends the answer.
+The rules touch no socket. A driver, `_asgi` or `_direct`, presents the request and sends
+the answer.
 """
 
 import asyncio
@@ -31,6 +32,7 @@ Frames: TypeAlias = AsyncIterator[tuple[bytes]]
 
 JSON = b"application/json"
 KEEPALIVE = b": keep-alive\n\n"
+CLOSE = (b"connection", b"close")
 _TICKS_IN_TIMEOUT = 10
 _LATE = -1
 
@@ -58,6 +60,8 @@ class HttpRequest(Source, ABC):
     cleanups: list[Callable[[], object]]
     # As much of its JSON-RPC message as is known. A refusal repeats a request's id.
     message: Object | None = None
+    # Its body, if that is too small to count and came with its head.
+    small_body: bytes | None = None
 
     @abstractmethod
     def location(self) -> Location: ...
@@ -67,11 +71,12 @@ class HttpRequest(Source, ABC):
         """Raises what `count_body` does, or ClientGone."""
 
     @abstractmethod
-    async def peek(self, limits: Limits) -> bytes:
-        """The body, which `body` can still give afterwards."""
+    def at_hangup(self, end: Callable[[], object]) -> None:
+        """Calls `end` if the client goes before the request is over."""
 
-    @abstractmethod
-    async def disconnected(self) -> None: ...
+    def enter_task(self) -> Awaitable[None]:
+        """A driver may start with no task. Await this before a timeout, Redis or users' code."""
+        return _no_wait()
 
     @property
     def lasting(self) -> bool:  # type: ignore[override]
@@ -93,6 +98,20 @@ class HttpRequest(Source, ABC):
         """The endpoint's path as the client sees it, proxy prefix included."""
         _, root, path = self.location()
         return root.rstrip("/") + path.rstrip("/").removesuffix(self.suffix)
+
+
+async def _no_wait() -> None:
+    pass
+
+
+def joined(fields: HeaderList) -> dict[bytes, bytes]:
+    """Joined, a repeated header cannot show a proxy one value and this server another."""
+    if len(headers := dict(fields)) == len(fields):
+        return headers
+    values: dict[bytes, list[bytes]] = {}
+    for name, value in fields:
+        values.setdefault(name, []).append(value)
+    return {name: b", ".join(each) for name, each in values.items()}
 
 
 @dataclass(slots=True)
@@ -190,15 +209,6 @@ def at_expiry(request: HttpRequest, end: Callable[[], object]) -> None:
         request.cleanups.append(timer.cancel)
 
 
-def at_hangup(request: HttpRequest, end: Callable[[], object]) -> None:
-    request.cleanups.append(asyncio.create_task(_after_hangup(request, end)).cancel)
-
-
-async def _after_hangup(request: HttpRequest, end: Callable[[], object]) -> None:
-    await request.disconnected()
-    end()
-
-
 class Bodies:
     """Reads POSTs. One clock times them all: a timer for each would be a tenth of a quick call."""
 
@@ -222,19 +232,21 @@ class Bodies:
         may_exceed = len(length) >= self._digits and length.isdigit()
         if may_exceed and (len(length) > 18 or int(length) > limit):
             raise too_large(limit)
-        task = asyncio.current_task(self._loop)
-        assert task is not None
-        self._readers[task] = self._tick
-        try:
-            body = await request.body(limits)
-        except asyncio.CancelledError:
-            if self._readers[task] != _LATE or task.uncancel():
-                raise
-            raise too_slow(limits.body_timeout) from None
-        finally:
-            del self._readers[task]
-        if len(body) > UNCOUNTED and request.hold is not None:
-            request.hold.resize(budget.size_when_parsed(body))
+        if (body := request.small_body) is None:
+            await request.enter_task()
+            task = asyncio.current_task(self._loop)
+            assert task is not None
+            self._readers[task] = self._tick
+            try:
+                body = await request.body(limits)
+            except asyncio.CancelledError:
+                if self._readers[task] != _LATE or task.uncancel():
+                    raise
+                raise too_slow(limits.body_timeout) from None
+            finally:
+                del self._readers[task]
+            if len(body) > UNCOUNTED and request.hold is not None:
+                request.hold.resize(budget.size_when_parsed(body))
         try:
             return framing.decode(body, limits.max_depth)
         except MCPError as error:

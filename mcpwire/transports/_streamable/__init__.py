@@ -1,7 +1,6 @@
 """Streamable HTTP, in its stateless form and its session form, on one endpoint."""
 
 import asyncio
-import contextlib
 import itertools
 import types
 from collections.abc import Generator
@@ -54,7 +53,7 @@ class Exchange(Outbox):
     headers: HeaderList = ()
     _pump: Pump | None = None
     _hung_up = False
-    _gone = _expired = False
+    _gone = _expired = _overdue = False
     _replied = False
 
     def __init__(self, session: Session, request: HttpRequest, accepts: _http.Accepts) -> None:
@@ -99,6 +98,10 @@ class Exchange(Outbox):
         self._expired = True
         self._leave()
 
+    def _stop_waiting(self) -> None:
+        self._overdue = True
+        self.wake()
+
     def whole(self) -> Answer | None:
         """The answer, if there is a reply and nothing else, with nothing more to wait for."""
         if not self._replied or len(self.messages) != 1 or self.feeds:
@@ -131,16 +134,22 @@ class Exchange(Outbox):
     async def in_time(self, replay: Replay | None = None, name: str = "") -> Answer:
         """For a call that is not over at once. With a `replay` it outlives its connection."""
         self.request.cleanups.append(self.discard)
-        _http.at_hangup(self.request, self._leave)
+        self.request.at_hangup(self._leave)
         # An admitted call runs to its end, but a subscription has none.
         if is_long_lived(str((self.request.message or {}).get("method"))):
             _http.at_expiry(self.request, self._expire)
-        with contextlib.suppress(TimeoutError):
-            # `initialize` cannot stream, since its outcome decides a header.
-            patient = not self.streams or self.headers
-            async with asyncio.timeout(None if patient else self.session.limits.keepalive_interval):
-                while not (self.messages or self.closed or self._gone or self._hung_up):
-                    await self._woken()
+        loop, timer = self.session.loop, None
+        # `initialize` cannot stream, since its outcome decides a header.
+        if self.streams and not self.headers and not self.messages:
+            timer = loop.call_later(self.session.limits.keepalive_interval, self._stop_waiting)
+        try:
+            while not (
+                self.messages or self.closed or self._gone or self._hung_up or self._overdue
+            ):
+                await self._woken()
+        finally:
+            if timer is not None:
+                timer.cancel()
         if not self._hung_up and (answer := self.whole()) is not None:
             return answer
         if self._gone and not self._expired:
@@ -148,9 +157,9 @@ class Exchange(Outbox):
             raise _http.ClientGone
         return self._stream(replay, name) if self.streams else Response(204)
 
-    async def _woken(self) -> None:
-        self.waiter = asyncio.get_running_loop().create_future()
-        await self.waiter
+    def _woken(self) -> "asyncio.Future[None]":
+        self.waiter = self.session.loop.create_future()
+        return self.waiter
 
     def _stream(self, replay: Replay | None, name: str) -> Stream:
         limits, pumps = self.session.limits, self.session.runtime.pumps

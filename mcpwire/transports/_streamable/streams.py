@@ -42,6 +42,7 @@ class Streams:
 
     async def answer(self, session: HttpSession, request: HttpRequest) -> Answer:
         _http.require_events(request)
+        await request.enter_task()
         node, stream, number = "", _STANDING, "0"
         if last_id := request.headers.get(b"last-event-id", b"").decode("latin-1"):
             if not (match := _EVENT_ID.fullmatch(last_id)):
@@ -110,7 +111,7 @@ class Streams:
                 session.follow(wanted=False)
 
         request.cleanups.append(finish)
-        _http.at_hangup(request, pump.stop)
+        request.at_hangup(pump.stop)
         _http.at_expiry(request, pump.stop)
         return Stream(produce)
 
@@ -123,7 +124,7 @@ class Streams:
 
         async def produce(write: WriteEvents) -> bool:
             page, left = first, asyncio.Event()
-            _http.at_hangup(request, left.set)
+            request.at_hangup(left.set)
             while not left.is_set():
                 if not await _http.deliver(
                     "".join(page["events"]).encode(), write, request, self._runtime

@@ -1,0 +1,279 @@
+"""A usual request: presents it to the rules, and writes their answer."""
+
+import asyncio
+import functools
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from typing import Any
+
+from mcpwire._log import logger
+from mcpwire._runtime.port import MARK
+from mcpwire._session.budget import UNCOUNTED
+from mcpwire._session.settings import Limits
+from mcpwire.errors import MCPError
+from mcpwire.transports import _http
+from mcpwire.transports._direct.gathering import Gathering
+from mcpwire.transports._direct.site import Scope, Wire, header_lines
+from mcpwire.transports._http import HeaderList, HttpRequest, Location, Response, Stream, sending
+from mcpwire.transports._http.sending import PIECE
+
+_WANTS_A_TASK = object()
+_FAILED = Response(
+    500,
+    b"Internal Server Error",
+    [_http.CLOSE],
+    content_type=(b"content-type", b"text/plain; charset=utf-8"),
+)
+
+
+@functools.lru_cache(maxsize=1)
+def _done_on(loop: asyncio.AbstractEventLoop) -> "asyncio.Future[None]":
+    """Stands for a write that did not have to wait, and costs less than a coroutine."""
+    done: asyncio.Future[None] = loop.create_future()
+    done.set_result(None)
+    return done
+
+
+class Request(HttpRequest):
+    is_own = True
+    # Whether some of the answer has been written, and whether all has.
+    started = is_answered = False
+    # How many bytes of its body have yet to be taken from the connection.
+    arriving = 0
+    # With its headers in order, where a name comes twice.
+    fields: HeaderList | None = None
+    _gone = False
+    # The work, until it has a task of its own.
+    _steps: Coroutine[Any, None, None] | None = None
+    _body: "_Body | None" = None
+    _on_hangup: tuple[Callable[[], object], ...] = ()
+    _pieces = 0
+    _out: Gathering
+    _done: "asyncio.Future[None]"
+
+    def __init__(
+        self, wire: Wire, method: str, url: bytes, suffix: str, query: bytes, headers: Any
+    ) -> None:
+        self._wire, self._url, self.address = wire, url, wire.address
+        self.method, self.suffix, self.query, self.headers = method, suffix, query, headers
+        self.cleanups = []
+
+    # A task would be a tenth of a quick call's cost, so the work is stepped by hand until the rules
+    # say that they need one.
+
+    def start(self) -> None:
+        self._steps = self._serve()
+        self._step()
+
+    def _step(self, _: object = None) -> None:
+        assert self._steps is not None
+        try:
+            awaited = self._steps.send(None)
+        except StopIteration:
+            self._steps = None
+            return
+        if awaited is None:
+            self._wire.loop.call_soon(self._step)
+        elif awaited is _WANTS_A_TASK:
+            task, tasks = self._wire.loop.create_task(self._steps), self._wire.site.state.tasks
+            self._steps = None
+            tasks.add(task)
+            task.add_done_callback(tasks.discard, context=self._wire.site.context)
+        else:
+            awaited.add_done_callback(self._step)
+
+    @types.coroutine
+    def enter_task(self) -> Generator[object, None, None]:
+        if self._steps is not None:
+            yield _WANTS_A_TASK
+
+    async def _serve(self) -> None:
+        try:
+            answer = await self._wire.site.rules.answer(self)
+            if type(answer) is Response and len(answer.body) <= PIECE:
+                self._respond(answer)
+            elif isinstance(answer, Stream):
+                await self.enter_task()
+                headers = sending.stream_headers(answer, self._wire.site.runtimes.settings.limits)
+                self._begin(200, headers, b"transfer-encoding: chunked\r\n")
+                if await answer.produce(self._write_events):
+                    self._end(b"0\r\n\r\n")
+                else:
+                    self._out.close()
+            else:
+                assert isinstance(answer, Response)
+                await self._respond_in_pieces(answer)
+            if answer.then is not None:
+                await self.enter_task()
+                await answer.then()
+        except OSError:
+            pass
+        except Exception:
+            logger.exception("An HTTP request failed")
+            if not self.started:
+                self._respond(_FAILED)
+        finally:
+            if not self.is_answered:
+                self._wire.transport.close()
+            while self.cleanups:
+                self.cleanups.pop()()
+
+    @functools.cached_property
+    def scope(self) -> Scope:  # type: ignore[override]
+        """Made only for the few who ask, such as a handler that reads `ctx.request`."""
+        transport, path = self._wire.transport, self._url.partition(b"?")[0].partition(b"#")[0]
+        client, server = map(transport.get_extra_info, ("peername", "sockname"))
+        scope = {
+            "type": "http",
+            "asgi": {"version": "3.0", "spec_version": "2.3"},
+            "http_version": "1.1",
+            "server": server and server[:2],
+            "client": client and client[:2],
+            "scheme": "http",
+            "method": self.method,
+            "root_path": "",
+            "path": path.decode(),
+            "raw_path": path,
+            "query_string": self.query,
+            "headers": self.fields or [*self.headers.items()],
+            "state": {},
+            MARK: True,
+        }
+        self._wire.site.trust_proxy(scope)
+        return scope
+
+    def location(self) -> Location:
+        return Location(self.scope["scheme"] in ("https", "wss"), "", self.scope["path"])
+
+    async def body(self, limits: Limits) -> bytes:
+        if not self.arriving:
+            return self.small_body or b""
+        if self._gone:
+            raise _http.ClientGone
+        self._body = body = _Body(self, limits)
+        self._wire.read_soon()
+        try:
+            await body.whole
+            return b"".join(body.chunks)
+        finally:
+            self._body = None
+
+    def feed(self, data: bytes, at: int) -> int:
+        """Returns how far it has taken its body. It takes none until the rules want it."""
+        body = self._body
+        if not self.is_answered and (body is None or body.whole.done()):
+            return at
+        end = min(len(data), at + self.arriving)
+        self.arriving -= end - at
+        if body is not None:
+            body.add(data[at:end])
+        return end
+
+    def at_hangup(self, end: Callable[[], object]) -> None:
+        self._on_hangup += (end,)
+        self.cleanups.append(self._stop_watching)
+        if self._gone:
+            end()
+
+    def _stop_watching(self) -> None:
+        self._on_hangup = ()
+
+    def lost(self) -> None:
+        self._gone = True
+        if self._body is not None and not self._body.whole.done():
+            self._body.whole.set_exception(_http.ClientGone)
+        for end in self._on_hangup:
+            end()
+
+    def progress(self) -> object:
+        return self._pieces, sending.unsent(self._wire.transport)
+
+    def abort(self) -> None:
+        self._wire.transport.abort()
+
+    def _last_lines(self, headers: HeaderList) -> bytes:
+        if _http.CLOSE in headers:
+            self._wire.keep_alive = False
+        elif not self._wire.keep_alive:
+            headers = [*headers, _http.CLOSE]
+        return header_lines(headers)
+
+    def _respond(self, response: Response) -> None:
+        wire, body = self._wire, response.body
+        if body and not response.headers and wire.keep_alive:
+            lines = b"%b: %b\r\ncontent-length: %d\r\n" % (*response.content_type, len(body))
+        else:
+            lines = self._last_lines(sending.response_headers(response))
+        self.started = self.is_answered = True
+        if not wire.transport.is_closing():
+            wire.transport.write(b"%b%b\r\n%b" % (wire.site.opening(response.status), lines, body))
+            wire.answered()
+
+    async def _respond_in_pieces(self, response: Response) -> None:
+        """The socket would take a whole body at once, and hold it for as long as it is unread."""
+
+        async def write(body: bytes) -> None:
+            self._begin(response.status, sending.response_headers(response))
+            for start in range(0, len(body), PIECE):
+                await self._write_piece(body[start : start + PIECE])
+
+        if (runtime := self._wire.site.runtimes.current()) is None:
+            self._respond(response)
+            return
+        await self.enter_task()
+        if await _http.deliver(response.body, write, self, runtime):
+            self._end(b"")
+
+    def _begin(self, status: int, headers: HeaderList, framing: bytes = b"") -> None:
+        wire, lines = self._wire, self._last_lines(headers)
+        self.started, self._out, self._done = True, Gathering(wire.transport), _done_on(wire.loop)
+        self._out.write(b"%b%b%b\r\n" % (wire.site.opening(status), lines, framing))
+
+    def _write_events(self, events: bytes) -> Awaitable[None]:
+        events = events or _http.KEEPALIVE
+        if self._wire.drained is not None or self._gone or len(events) > PIECE:
+            return self._write_slowly(events)
+        self._out.write(b"%x\r\n%b\r\n" % (len(events), events))
+        return self._done
+
+    async def _write_slowly(self, events: bytes) -> None:
+        for start in range(0, len(events), PIECE):
+            piece = events[start : start + PIECE]
+            await self._write_piece(b"%x\r\n%b\r\n" % (len(piece), piece))
+
+    async def _write_piece(self, piece: bytes) -> None:
+        if self._wire.drained is not None:
+            await asyncio.shield(self._wire.drained)
+        if not self._wire.transport.is_closing():
+            self._out.write(piece)
+            self._pieces += 1
+
+    def _end(self, last: bytes) -> None:
+        self.is_answered = True
+        if not self._wire.transport.is_closing():
+            self._out.write(last)
+            self._out.flush()
+            self._wire.answered()
+
+
+class _Body:
+    """One that was large, or did not come with its head."""
+
+    def __init__(self, request: Request, limits: Limits) -> None:
+        self._request, self._limits = request, limits
+        self._size = 0
+        self.chunks: list[bytes] = []
+        self.whole: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def add(self, chunk: bytes) -> None:
+        self.chunks.append(chunk)
+        self._size += len(chunk)
+        try:
+            if self._size > UNCOUNTED:
+                self._request.count_body(self._size, self._limits)
+        except MCPError as refusal:
+            self.chunks.clear()
+            self.whole.set_exception(refusal)
+        else:
+            if not self._request.arriving:
+                self.whole.set_result(None)

@@ -1,0 +1,119 @@
+"""Passes a request that this driver does not take to uvicorn's protocol, and sees it end."""
+
+import asyncio
+import contextvars
+from collections.abc import Awaitable, Callable, MutableMapping
+from typing import Any, TypeAlias
+
+from mcpwire._runtime.port import MARK
+from mcpwire.transports._direct.gathering import Gathering
+from mcpwire.transports._direct.head import ChunkedBody
+from mcpwire.transports._direct.site import Scope, Wire
+
+Send: TypeAlias = Callable[[MutableMapping[str, Any]], Awaitable[None]]
+
+# uvicorn's task for a request inherits this, which is how the app finds the request's connection.
+_PASSED: "contextvars.ContextVar[Unusual | None]" = contextvars.ContextVar("passed", default=None)
+
+
+class Lent(Gathering):
+    """The socket as uvicorn's protocol has it: only while that has a request, or for good."""
+
+    __slots__ = ("_wire", "is_lent", "is_paused", "is_upgraded", "protocol")
+
+    def __init__(self, wire: Wire, protocol: asyncio.Protocol) -> None:
+        super().__init__(wire.transport)
+        self._wire, self.protocol = wire, protocol
+        self.is_lent = self.is_paused = self.is_upgraded = False
+        protocol.connection_made(self)  # type: ignore[arg-type]
+
+    def close(self) -> None:
+        # Its idle timer knows nothing of the requests that came after its own.
+        if self.is_lent:
+            super().close()
+
+    def pause_reading(self) -> None:
+        self.is_paused = True
+        if self.is_upgraded:
+            self._transport.pause_reading()
+
+    def resume_reading(self) -> None:
+        self.is_paused = False
+        if self.is_upgraded:
+            self._transport.resume_reading()
+        else:
+            self._wire.read_soon()
+
+    def set_protocol(self, protocol: asyncio.Protocol) -> None:
+        self.is_upgraded, self.protocol = True, protocol
+        self._wire.upgrade(protocol)
+        # A WebSocket may last for days, and needs nothing of what came before it.
+        del self._wire
+
+
+class Unusual:
+    started = is_answered = False
+    _scope: Scope | None = None
+
+    def __init__(self, wire: Wire, lent: Lent, length: int, chunked: ChunkedBody | None) -> None:
+        self._wire, self._lent = wire, lent
+        self._left, self._chunked = length, chunked
+        self._context = wire.site.context.copy()
+        self._context.run(_PASSED.set, self)
+
+    @property
+    def is_own(self) -> bool:
+        """Whether the rules answer it, and not a route of the user's."""
+        return MARK in (self._scope or ())
+
+    @property
+    def arriving(self) -> bool:
+        return self._chunked.parser is not None if self._chunked else self._left > 0
+
+    def start(self, head: bytes) -> None:
+        self._lent.is_lent = True
+        self._context.run(self._lent.protocol.data_received, head)
+        del self._context
+
+    def feed(self, data: bytes, at: int) -> int:
+        if self._lent.is_paused:
+            return at
+        if self._chunked is None:
+            end = min(len(data), at + self._left)
+            self._left -= end - at
+        else:
+            end = self._chunked.read(data, at)
+            if self._chunked.loose > self._wire.site.runtimes.settings.limits.max_header_bytes:
+                self._wire.refuse_head()
+                return end
+        self._lent.protocol.data_received(data[at:end])
+        self._lent.is_lent = not self.is_answered or self.arriving
+        return end
+
+    def lost(self) -> None:
+        """uvicorn's protocol is told by the connection."""
+
+    def watch(self, scope: Scope, send: Send) -> Send:
+        self._scope = scope
+
+        async def watched(message: MutableMapping[str, Any]) -> None:
+            await send(message)
+            self.started = True
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                self._end()
+
+        return watched
+
+    def _end(self) -> None:
+        if not self.is_answered:
+            self.is_answered, self._lent.is_lent = True, self.arriving
+            self._lent.flush()
+            self._wire.answered()
+
+
+def watching(scope: Scope, send: Send) -> Send:
+    """For the ASGI app to send through, so that the connection knows when to read on."""
+    if (request := _PASSED.get()) is None:
+        return send
+    _PASSED.set(None)
+    return request.watch(scope, send) if scope["type"] == "http" else send
