@@ -14,7 +14,6 @@ from typing import Annotated, Any, TypeAlias
 from urllib.parse import parse_qsl
 
 import anyio
-import anyio.to_thread
 from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
 
@@ -22,7 +21,7 @@ from mcpwire._protocol.codes import bad_params
 from mcpwire._server.connection import Body
 from mcpwire._server.needs import Dependency, Variable
 from mcpwire._server.request import Deferred, Request
-from mcpwire._server.threads import as_async
+from mcpwire._server.threads import as_async, without_turn
 from mcpwire._server.validation import Invalid, Validator
 
 # Every argument of an entry, or variable of a template. One that was left out is None.
@@ -96,8 +95,8 @@ class Given:
             if not self.thread:
                 return manager.__exit__(*failure)
             # Not under the threads' limit: all of those may be waiting for what this releases.
-            limiter = anyio.CapacityLimiter(1)
-            return await anyio.to_thread.run_sync(manager.__exit__, *failure, limiter=limiter)
+            with anyio.CancelScope(shield=True):
+                return await without_turn(functools.partial(manager.__exit__, *failure))
 
         def enter() -> Any:
             value = manager.__enter__()

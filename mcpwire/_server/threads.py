@@ -2,14 +2,16 @@
 
 import asyncio
 import concurrent.futures
+import contextvars
 import functools
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import ContextVar
 from typing import Any
 
-from mcpwire._server.asking import IN_WORKER
-from mcpwire._server.request import CURRENT
+from mcpwire._server.context import Context, request_of
+from mcpwire._server.pool import Job, Pool
+from mcpwire._server.request import CURRENT, Request
 from mcpwire._server.turns import Function, Turns
 
 
@@ -20,6 +22,14 @@ class OwnThreads:
         self.limiter = limiter
         # A cancellation does not end these.
         self.running: set[concurrent.futures.Future[None]] = set()
+
+    def add(self) -> "concurrent.futures.Future[None]":
+        """Counts one more as running, until the future is given its result."""
+        over: concurrent.futures.Future[None] = concurrent.futures.Future()
+        over.set_running_or_notify_cancel()
+        self.running.add(over)
+        over.add_done_callback(self.running.discard)
+        return over
 
 
 THREADS: ContextVar[OwnThreads | None] = ContextVar("mcpwire.threads", default=None)
@@ -53,45 +63,61 @@ def as_async(
     return call
 
 
+async def without_turn(work: Callable[[], Any]) -> Any:
+    """Runs it in a worker thread at once, outside the bound on threads."""
+    pool = _pool(_request())
+    return await pool.run(Job(work, pool.loop), None)
+
+
 async def _in_thread(work: Callable[[], Any], function: Function, *, patient: bool) -> Any:
-    from anyio.to_thread import run_sync
-
-    running: concurrent.futures.Future[None] = concurrent.futures.Future()
-    own = THREADS.get()
-
-    def unless_cancelled() -> Any:
-        if not running.set_running_or_notify_cancel():
-            return None
-        IN_WORKER.set(True)
-        try:
-            return work()
-        finally:
-            running.set_result(None)
-
+    request, own = _request(), THREADS.get()
+    pool = _pool(request)
+    job = Job(work, pool.loop)
     if own is None:
-        turns, limiter = Turns.of_this_loop(), None
-        await turns.take(function, _client())
+        turns = Turns.of(pool.loop)
+        await turns.take(function, _client(request))
+        limiter = turns.limiter
     else:
-        turns, limiter = None, own.limiter
-        own.running.add(running)
-        running.add_done_callback(own.running.discard)
+        limiter, over = own.limiter, own.add()
     try:
-        return await run_sync(unless_cancelled, abandon_on_cancel=True, limiter=limiter)
+        return await pool.run(job, limiter)
     except asyncio.CancelledError:
-        if patient and not running.cancel():
-            await asyncio.wrap_future(running)
+        if patient and job.runs_on is not None:
+            await asyncio.wrap_future(job.runs_on)
         raise
     finally:
-        has_ended = running.done() or running.cancel()
-        if turns is not None and has_ended:
-            turns.give_back()
-        elif turns is not None:
-            turns.give_back_after(running, function)
+        if own is None:
+            turns.give_back_after(job.runs_on, function)
+        elif job.runs_on is None:
+            over.set_result(None)
+        else:
+            job.runs_on.add_done_callback(lambda _: over.set_result(None))
 
 
-def _client() -> object:
+def _request() -> Request | None:
+    current = CURRENT.get(None)
+    return request_of(current) if isinstance(current, Context) else current
+
+
+def _pool(request: Request | None) -> Pool:
+    """Only a runtime's pool keeps idle workers, since the runtime's end dismisses them."""
+    loop = asyncio.get_running_loop()
+    if request is None or (runtime := request.runtime).loop is not loop:
+        return Pool(_spawn, keeps_workers=False)
+    pool: Pool | None = runtime.extensions.get(Pool)
+    if pool is None:
+        pool = runtime.extensions[Pool] = Pool(runtime.spawn, keeps_workers=not runtime.closing)
+        runtime.on_stop.append(pool.keep_no_workers)
+    return pool
+
+
+def _spawn(work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+    return asyncio.create_task(work, context=contextvars.Context())
+
+
+def _client(request: Request | None) -> object:
     """None for all stateless POSTs, since nothing tells which of them come from one client."""
-    if (request := CURRENT.get(None)) is None:
+    if request is None:
         return None
     session = request.channel.session
     return session if session.id or session.source else None

@@ -33,7 +33,7 @@ class Turns:
     def __init__(self) -> None:
         from anyio.to_thread import current_default_thread_limiter
 
-        self._limiter = current_default_thread_limiter()
+        self.limiter = current_default_thread_limiter()
         self._taken = 0
         # By function, the threads that run on though their calls are over.
         self._abandoned: Counter[Function] = Counter()
@@ -41,12 +41,11 @@ class Turns:
         self._waiting: OrderedDict[Function, _ByClient] = OrderedDict()
 
     @staticmethod
-    def of_this_loop() -> "Turns":
-        loop = asyncio.get_running_loop()
+    def of(loop: asyncio.AbstractEventLoop) -> "Turns":
         return _by_loop.get(loop) or _by_loop.setdefault(loop, Turns())
 
     async def take(self, function: Function, client: object) -> None:
-        if not self._waiting and not self._abandoned and self._taken < self._limiter.total_tokens:
+        if not self._waiting and not self._abandoned and self._taken < self.limiter.total_tokens:
             self._taken += 1
             return
         turn = asyncio.get_running_loop().create_future()
@@ -68,8 +67,15 @@ class Turns:
             self._hand_out()
 
     def give_back_after(
-        self, thread: "concurrent.futures.Future[None]", function: Function
+        self, thread: "concurrent.futures.Future[None] | None", function: Function
     ) -> None:
+        """`thread` is one that runs on though its call is over, if there is any."""
+        if thread is None or thread.done():
+            self.give_back()
+        else:
+            self._abandon(thread, function)
+
+    def _abandon(self, thread: "concurrent.futures.Future[None]", function: Function) -> None:
         loop, was_hung = asyncio.get_running_loop(), self._is_hung(function)
 
         def ended() -> None:
@@ -93,10 +99,10 @@ class Turns:
 
     def _is_hung(self, function: Function) -> bool:
         """Such a function leaves the other half of the threads to the rest."""
-        return self._abandoned[function] >= self._limiter.total_tokens / 2
+        return self._abandoned[function] >= self.limiter.total_tokens / 2
 
     def _may_start(self, function: Function) -> bool:
-        most = self._limiter.total_tokens
+        most = self.limiter.total_tokens
         if self._taken < most:
             return not self._is_hung(function)
         # A burst may have taken them all before it was seen to hang.
@@ -104,7 +110,7 @@ class Turns:
         return is_innocent and self._taken < most * _WITH_RESERVE
 
     def _hand_out(self) -> None:
-        while self._abandoned or self._taken < self._limiter.total_tokens:
+        while self._abandoned or self._taken < self.limiter.total_tokens:
             function = next(filter(self._may_start, self._waiting), None)
             if function is None:
                 return
