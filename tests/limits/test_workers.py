@@ -239,7 +239,10 @@ async def test_a_function_whose_client_cancelled_can_still_use_the_loop():
 
 @pytest.mark.parametrize("included", [False, True])
 async def test_a_lone_call_and_its_dependency_share_a_thread_as_sqlite_needs(included):
-    server, closed = Server("threads"), []
+    async def lifespan(server):
+        yield
+
+    server, closed = Server("threads", lifespan=lifespan), []
 
     def database():
         connection = sqlite3.connect(":memory:")
