@@ -77,6 +77,25 @@ async def serving(app, port=0, **options):
             await task
 
 
+@contextlib.asynccontextmanager
+async def serving_directly(server):
+    """The same for a server on `serve`'s own driver."""
+
+    def listens():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    port = free_port()
+    task = asyncio.create_task(server.serve_async(port=port))
+    await until(lambda: task.done() or listens())
+    try:
+        yield f"127.0.0.1:{port}"
+    finally:
+        task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+
 @dataclass
 class Launched:
     process: subprocess.Popen

@@ -2,11 +2,13 @@ import itertools
 
 import pytest
 
-from tests.behaviour.links import TRANSPORTS, connected
+from tests.behaviour.links import DIRECT, TRANSPORTS, connected
 from tests.behaviour.wire import REVISIONS
 
 
-@pytest.fixture(scope="package", params=[*itertools.product(TRANSPORTS, REVISIONS)], ids="-".join)
+@pytest.fixture(
+    scope="package", params=[*itertools.product(TRANSPORTS + DIRECT, REVISIONS)], ids="-".join
+)
 async def link(request):
     async with connected(*request.param) as link:
         yield link

@@ -12,10 +12,12 @@ from mcpwire import Limits
 from mcpwire.transports import serve_connection
 from tests.behaviour import server as subject
 from tests.behaviour.wire import CAPABILITIES, PREFIX, SESSION, STATELESS, Wire
-from tests.support import PATIENCE, ROOT, environment, serving
+from tests.support import PATIENCE, ROOT, environment, serving, serving_directly
 
 TRANSPORTS = ["memory", "stdio", "websocket", "sse", "http"]
 NETWORK = TRANSPORTS[2:]
+# The same on `serve`'s own driver, in place of ASGI.
+DIRECT = ["direct_sse", "direct_http"]
 STDIO = [sys.executable, "-m", "tests.behaviour.server"]
 POST = {"Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
 
@@ -244,6 +246,9 @@ async def connected(transport, revision=SESSION, limits=None, **options):
             options |= {f"MCPWIRE_{name.upper()}": str(value) for name, value in limits.items()}
         else:
             target = subject.build(limits=Limits(**limits))
-            if transport != "memory":
+            if transport in DIRECT:
+                transport = transport.removeprefix("direct_")
+                target = await stack.enter_async_context(serving_directly(target))
+            elif transport != "memory":
                 target = await stack.enter_async_context(serving(target.asgi()))
         yield await stack.enter_async_context(dial(transport, target, revision, **options))
