@@ -8,6 +8,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
+import itertools
 import math
 import sys
 import threading
@@ -20,8 +21,8 @@ from mcpwire._server.asking import IN_WORKER
 if TYPE_CHECKING:
     from anyio import CancelScope, CapacityLimiter
 
-# Short, since a program that exits without ending its loop's tasks waits this long.
-_IDLE_SECONDS = 0.5
+# Short, since a program that exits without ending its loop's tasks may wait twice this long.
+_IDLE_SECONDS = 0.25
 
 Spawn = Callable[[Coroutine[Any, Any, None]], "asyncio.Task[None]"]
 
@@ -59,6 +60,8 @@ class _Worker:
 
     def __init__(self) -> None:
         self.started = self.dismissed = False
+        # Whether it has been the free worker for some job, since it last looked.
+        self.needed = False
         self.job: Job | None = None
         # An idle worker waits to acquire this.
         self.alarm = threading.Lock()
@@ -132,6 +135,8 @@ class Pool:
         self._new.clear()
         with self._lock:
             self._queue += new
+            for worker in itertools.islice(reversed(self._idle), len(self._queue)):
+                worker.needed = True
             free = len(self._idle) + (self._waking is not None) + self._starting
             missing = max(0, len(self._queue) - free)
             self._starting += missing
@@ -227,6 +232,9 @@ class Pool:
                     worker.alarm.acquire()
             elif worker.dismissed:
                 return False
+            elif worker.needed:
+                worker.needed = False
+                return True
             else:
                 self._idle.remove(worker)
                 if not self._queue:

@@ -75,7 +75,8 @@ async def _in_thread(work: Callable[[], Any], function: Function, *, patient: bo
     job = Job(work, pool.loop)
     if own is None:
         turns = Turns.of(pool.loop)
-        await turns.take(function, _client(request))
+        if not turns.take_if_free():
+            await turns.take(function, _client(request))
         limiter = turns.limiter
     else:
         limiter, over = own.limiter, own.add()

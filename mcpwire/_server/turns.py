@@ -44,10 +44,13 @@ class Turns:
     def of(loop: asyncio.AbstractEventLoop) -> "Turns":
         return _by_loop.get(loop) or _by_loop.setdefault(loop, Turns())
 
+    def take_if_free(self) -> bool:
+        if self._waiting or self._abandoned or self._taken >= self.limiter.total_tokens:
+            return False
+        self._taken += 1
+        return True
+
     async def take(self, function: Function, client: object) -> None:
-        if not self._waiting and not self._abandoned and self._taken < self.limiter.total_tokens:
-            self._taken += 1
-            return
         turn = asyncio.get_running_loop().create_future()
         clients = self._waiting.setdefault(function, OrderedDict())
         clients.setdefault(client, OrderedDict())[turn] = None
