@@ -96,7 +96,7 @@ class Given:
                 return manager.__exit__(*failure)
             # Not under the threads' limit: all of those may be waiting for what this releases.
             with anyio.CancelScope(shield=True):
-                return await without_turn(functools.partial(manager.__exit__, *failure))
+                return await without_turn(manager.__exit__, *failure)
 
         def enter() -> Any:
             value = manager.__enter__()

@@ -17,6 +17,7 @@ from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
 from mcpwire._server.asking import IN_WORKER
+from mcpwire._server.turns import Turns
 
 if TYPE_CHECKING:
     from anyio import CancelScope, CapacityLimiter
@@ -28,10 +29,16 @@ Spawn = Callable[[Coroutine[Any, Any, None]], "asyncio.Task[None]"]
 
 
 class Job:
-    __slots__ = ("_context", "_work", "done", "error", "result", "runs_on", "worker")
+    __slots__ = ("_call", "context", "done", "error", "result", "runs_on", "worker")
 
-    def __init__(self, work: Callable[[], Any], loop: asyncio.AbstractEventLoop) -> None:
-        self._work, self._context = work, contextvars.copy_context()
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self._call, self.context = (function, args, kwargs), contextvars.copy_context()
         self.done: asyncio.Future[None] = loop.create_future()
         self.result: Any = None
         self.error: BaseException | None = None
@@ -41,17 +48,16 @@ class Job:
         self.runs_on: concurrent.futures.Future[None] | None = None
 
     def run(self) -> None:
+        """In a worker thread, and in its `context`."""
+        function, args, kwargs = self._call
         try:
-            self.result = self._context.run(self._in_context)
+            IN_WORKER.set(True)
+            # As anyio does, so that the function may start an event loop of its own.
+            if sniffio := sys.modules.get("sniffio"):
+                sniffio.current_async_library_cvar.set(None)
+            self.result = function(*args, **kwargs)
         except BaseException as error:
             self.error = error
-
-    def _in_context(self) -> Any:
-        IN_WORKER.set(True)
-        # As anyio does, so that the function may start an event loop of its own.
-        if sniffio := sys.modules.get("sniffio"):
-            sniffio.current_async_library_cvar.set(None)
-        return self._work()
 
 
 class _Worker:
@@ -72,13 +78,14 @@ class Pool:
     """There is a free worker for each queued job, so none waits for a job that blocks.
 
     Only one of them is woken at a time, and it wakes the next if it leaves jobs in the queue.
-    By then it has often done them all. The bound on threads is up to the caller.
+    By then it has often done them all. A caller keeps to the bound by taking one of `turns`.
     """
 
     def __init__(self, spawn: Spawn, *, keeps_workers: bool) -> None:
         import anyio.to_thread
 
-        self.loop = asyncio.get_running_loop()
+        self.loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
+        self.turns = Turns.of(self.loop)
         self._anyio, self._spawn = anyio, spawn
         self._idle_seconds = _IDLE_SECONDS if keeps_workers else 0
         # Jobs from this turn of the loop, which no worker sees yet.
@@ -91,6 +98,10 @@ class Pool:
         self._idle: list[_Worker] = []
         self._waking: _Worker | None = None
         self._starting = 0
+
+    def is_here(self) -> bool:
+        """Cheaper than asking for the running loop, which is a system call in Python 3.11."""
+        return self._thread == threading.get_ident() and self.loop.is_running()
 
     def keep_no_workers(self) -> None:
         self._idle_seconds = 0
@@ -208,7 +219,7 @@ class Pool:
             stays = self._wait(worker) if worker.job is None else self._do(worker, worker.job)
 
     def _do(self, worker: _Worker, job: Job) -> bool:
-        job.run()
+        job.context.run(job.run)
         with self._lock:
             job.worker = worker.job = None
             opens_batch = not self._finished

@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import contextvars
-import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import ContextVar
@@ -12,7 +11,9 @@ from typing import Any
 from mcpwire._server.context import Context, request_of
 from mcpwire._server.pool import Job, Pool
 from mcpwire._server.request import CURRENT, Request
-from mcpwire._server.turns import Function, Turns
+from mcpwire._server.turns import Function
+
+_USUAL_RESULTS = frozenset({str, dict, list, int, float, bool, type(None)})
 
 
 class OwnThreads:
@@ -51,48 +52,47 @@ def as_async(
         return function
     key = Function(id(function), getattr(function, "__qualname__", type(function).__name__))
 
-    async def call(*args: Any, **kwargs: Any) -> Any:
-        if thread:
-            work = functools.partial(function, *args, **kwargs)
-            result = await _in_thread(work, key, patient=patient)
+    async def on_the_loop(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        return await result if _is_awaitable(result) else result
+
+    async def in_a_thread(*args: Any, **kwargs: Any) -> Any:
+        request, own = _request(), THREADS.get()
+        pool = _pool(request)
+        job = Job(pool.loop, function, args, kwargs)
+        if own is not None:
+            limiter, over = own.limiter, own.add()
         else:
-            result = function(*args, **kwargs)
-        # A plain wrapper around an async function hands back its coroutine.
-        return await result if inspect.isawaitable(result) else result
+            limiter = pool.turns.limiter
+            if not pool.turns.take_if_free():
+                await pool.turns.take(key, _client(request))
+        try:
+            result = await pool.run(job, limiter)
+        except asyncio.CancelledError:
+            if patient and job.runs_on is not None:
+                await asyncio.wrap_future(job.runs_on)
+            raise
+        finally:
+            if own is None:
+                pool.turns.give_back_after(job.runs_on, key)
+            elif job.runs_on is None:
+                over.set_result(None)
+            else:
+                job.runs_on.add_done_callback(lambda _: over.set_result(None))
+        return await result if _is_awaitable(result) else result
 
-    return call
+    return in_a_thread if thread else on_the_loop
 
 
-async def without_turn(work: Callable[[], Any]) -> Any:
-    """Runs it in a worker thread at once, outside the bound on threads."""
+async def without_turn(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls it in a worker thread at once, outside the bound on threads."""
     pool = _pool(_request())
-    return await pool.run(Job(work, pool.loop), None)
+    return await pool.run(Job(pool.loop, function, args, {}), None)
 
 
-async def _in_thread(work: Callable[[], Any], function: Function, *, patient: bool) -> Any:
-    request, own = _request(), THREADS.get()
-    pool = _pool(request)
-    job = Job(work, pool.loop)
-    if own is None:
-        turns = Turns.of(pool.loop)
-        if not turns.take_if_free():
-            await turns.take(function, _client(request))
-        limiter = turns.limiter
-    else:
-        limiter, over = own.limiter, own.add()
-    try:
-        return await pool.run(job, limiter)
-    except asyncio.CancelledError:
-        if patient and job.runs_on is not None:
-            await asyncio.wrap_future(job.runs_on)
-        raise
-    finally:
-        if own is None:
-            turns.give_back_after(job.runs_on, function)
-        elif job.runs_on is None:
-            over.set_result(None)
-        else:
-            job.runs_on.add_done_callback(lambda _: over.set_result(None))
+def _is_awaitable(result: object) -> bool:
+    """A plain wrapper around an async function hands back its coroutine."""
+    return type(result) not in _USUAL_RESULTS and inspect.isawaitable(result)
 
 
 def _request() -> Request | None:
@@ -102,10 +102,12 @@ def _request() -> Request | None:
 
 def _pool(request: Request | None) -> Pool:
     """Only a runtime's pool keeps idle workers, since the runtime's end dismisses them."""
-    loop = asyncio.get_running_loop()
-    if request is None or (runtime := request.runtime).loop is not loop:
+    pool: Pool | None = None if request is None else request.runtime.extensions.get(Pool)
+    if pool is not None and pool.is_here():
+        return pool
+    # A plain function may run a loop of its own, which inherits its request.
+    if request is None or (runtime := request.runtime).loop is not asyncio.get_running_loop():
         return Pool(_spawn, keeps_workers=False)
-    pool: Pool | None = runtime.extensions.get(Pool)
     if pool is None:
         pool = runtime.extensions[Pool] = Pool(runtime.spawn, keeps_workers=not runtime.closing)
         runtime.on_stop.append(pool.keep_no_workers)
