@@ -17,10 +17,10 @@ from benchmarks.launch import Running
 from benchmarks.push import Rounds, crowd
 from benchmarks.servers.events import LETTER, TEXT, TICK
 from mcpwire._bench.caller import REPLY_SECONDS, Caller, Message
+from mcpwire._bench.fanout import open_stream
 from mcpwire._bench.link import BenchError
 from mcpwire._bench.meter import Sample, measuring
 from mcpwire._bench.process import HOST
-from mcpwire._protocol.revisions import SUBSCRIPTION_KEY
 
 HEARTBEAT_MS = 5000
 
@@ -29,29 +29,10 @@ async def stream(
     caller: Caller, name: str, arguments: Message, on_event: Callable[[Message], None]
 ) -> None:
     """Open an `events/stream`, and return once the server has agreed to the heartbeat."""
-    opening: asyncio.Queue[Message] = asyncio.Queue()
-
-    def on_notice(notice: Message) -> None:
-        method, params = notice["method"], notice["params"]
-        if params["_meta"][SUBSCRIPTION_KEY] != id:
-            caller.fail(f"A notice for another stream: {notice}")
-        elif method == "notifications/events/event":
-            on_event(params["data"])
-        elif method == "notifications/events/active":
-            opening.put_nowait(params)
-        elif method != "notifications/events/heartbeat":
-            caller.fail(f"An unexpected notice: {notice}")
-
-    def on_end(reply: Message) -> None:
-        caller.fail(f"A stream ended: {reply}")
-        opening.put_nowait(reply)
-
-    caller.on_notice = on_notice
     params = {"name": name, "arguments": arguments, "heartbeatMs": HEARTBEAT_MS}
-    id = caller.start(caller.template("events/stream", params), on_end)
-    first = await asyncio.wait_for(opening.get(), REPLY_SECONDS)
-    if first.get("heartbeatMs") != HEARTBEAT_MS:
-        raise BenchError(f"The stream was not granted as asked: {first}")
+    granted = await open_stream(caller, params, on_event)
+    if granted.get("heartbeatMs") != HEARTBEAT_MS:
+        raise BenchError(f"The stream was not granted as asked: {granted}")
 
 
 class Ticks(Rounds):

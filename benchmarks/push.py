@@ -3,88 +3,38 @@
 import asyncio
 import socket
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from benchmarks.calls import WARM_UP, Measure, echo, repeat
 from benchmarks.launch import Running, peak_mib
+from mcpwire._bench import fanout
 from mcpwire._bench.caller import REPLY_SECONDS, Caller, Message
-from mcpwire._bench.http import Connection, HttpLink, SseLink
+from mcpwire._bench.fanout import subscribe as subscribe
+from mcpwire._bench.http import Connection, HttpLink
 from mcpwire._bench.link import BenchError
 from mcpwire._bench.meter import Sample, measuring
 from mcpwire._bench.websocket import WebSocketLink
-from mcpwire._protocol.revisions import SUBSCRIPTION_KEY
 
 URI = "bench://document"
-OPENING_AT_ONCE = 64
-
-
-async def subscribe(caller: Caller, uris: list[str], on_update: Callable[[str], None]) -> None:
-    """Subscribe as the caller's era does, and return once the server has agreed."""
-    id = None
-    opening: asyncio.Queue[Message] = asyncio.Queue()
-
-    def on_notice(notice: Message) -> None:
-        params = notice["params"]
-        if params.get("_meta", {}).get(SUBSCRIPTION_KEY) != id:
-            caller.fail(f"A notice for another subscription: {notice}")
-        elif notice["method"] == "notifications/resources/updated":
-            on_update(params["uri"])
-        else:
-            opening.put_nowait(notice)
-
-    caller.on_notice = on_notice
-    if caller.stateless:
-        params = {"notifications": {"resourceSubscriptions": uris}}
-        id = caller.start(caller.template("subscriptions/listen", params), opening.put_nowait)
-        first = await asyncio.wait_for(opening.get(), REPLY_SECONDS)
-        if first.get("method") != "notifications/subscriptions/acknowledged":
-            raise BenchError(f"The subscription was refused: {first}")
-        return
-    for uri in uris:
-        await caller.request("resources/subscribe", {"uri": uri})
-    if isinstance(caller.link, HttpLink):
-        if isinstance(caller.link, SseLink):
-            await caller.link.settle()
-        else:
-            await caller.link.listen()
-        caller.link.trim()  # one socket for each subscriber
 
 
 @asynccontextmanager
-async def crowd(
-    running: Running, count: int, prepare: Callable[[int, Caller], Awaitable[None]]
-) -> AsyncIterator[None]:
+async def crowd(running: Running, count: int, prepare: fanout.Join) -> AsyncIterator[None]:
     """Holds `count` clients, each with a connection of its own."""
     if running.pipe:
         await prepare(0, running.pipe)
         yield
         return
-    callers = [running.caller() for _ in range(count)]
-
-    async def join(index: int) -> None:
-        await prepare(index, await callers[index].open())
-
-    try:
-        for first in range(0, count, OPENING_AT_ONCE):
-            await asyncio.gather(*map(join, range(first, min(count, first + OPENING_AT_ONCE))))
+    async with fanout.crowd([running.caller() for _ in range(count)], prepare):
         yield
-        if failure := next((caller.failure for caller in callers if caller.failure), ""):
-            raise BenchError(failure)
-    finally:
-        for caller in callers:
-            caller.link.abort()
 
 
-class Rounds:
-    """One update at a time, so that nothing merges and every notice has to arrive."""
+class Rounds(fanout.Rounds):
+    """Any notice that is missing, wrong or repeated fails the measurement."""
 
     def __init__(self, count: int) -> None:
-        self.latencies: list[float] = []
-        self._heard = [0] * count
-        self.round = self._waiting = 0
-        self._began = 0.0
-        self._complete = asyncio.Event()
+        super().__init__(count, REPLY_SECONDS)
 
     async def join(self, index: int, caller: Caller) -> None:
         await subscribe(caller, [URI], lambda uri: self.arrived(index, caller, uri, URI))
@@ -93,26 +43,14 @@ class Rounds:
         return {"name": "publish", "arguments": {"uri": URI}}
 
     def arrived(self, index: int, caller: Caller, found: object, expected: object) -> None:
-        self.latencies.append(time.perf_counter() - self._began)
-        self._heard[index] += 1
-        if found != expected or self._heard[index] != self.round:
+        if not self.hear(index) or found != expected:
             caller.fail(f"An unexpected notice for {found}.")
-        self._waiting -= 1
-        if not self._waiting:
-            self._complete.set()
 
-    async def run(self, publisher: Caller, seconds: float, at_least: int) -> None:
-        end, last = time.perf_counter() + seconds, self.round + at_least
-        while time.perf_counter() < end or self.round < last:
-            self.round, self._waiting = self.round + 1, len(self._heard)
-            self._complete.clear()
-            self._began = time.perf_counter()
-            await publisher.request("tools/call", self.call())
-            try:
-                async with asyncio.timeout(REPLY_SECONDS):
-                    await self._complete.wait()
-            except TimeoutError:
-                raise BenchError(f"{self._waiting} subscribers missed an update.") from None
+    async def trigger(self, publisher: Caller) -> None:
+        await publisher.request("tools/call", self.call())
+
+    def missed(self, count: int) -> None:
+        raise BenchError(f"{count} subscribers missed an update.")
 
 
 def fan_out(count: int, kind: type[Rounds] = Rounds) -> Measure:

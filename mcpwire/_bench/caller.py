@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 from pydantic_core import from_json
 
 from mcpwire._bench.http import HttpLink, SseLink
-from mcpwire._bench.link import Address, BenchError, Link
+from mcpwire._bench.link import Address, BenchError, Link, Refused
 from mcpwire._bench.websocket import WebSocketLink
 from mcpwire._protocol import revisions
 from mcpwire._protocol.framing import encode
@@ -51,7 +51,9 @@ def result_of(reply: Message) -> Message:
     result = reply.get("result")
     if not isinstance(result, dict):
         error = reply.get("error")
-        raise BenchError(str(error.get("message") if isinstance(error, dict) else reply)[:500])
+        if not isinstance(error, dict):
+            raise BenchError(str(reply)[:500])
+        raise Refused(str(error.get("message"))[:500], error.get("code"), error.get("status"))
     return result
 
 
@@ -63,7 +65,6 @@ class Caller:
         self.link, self.stateless = link, stateless
         self.pending: dict[int, Callable[[Message], None]] = {}
         self.on_notice: Callable[[Message], None] = lambda notice: None
-        self.mirrors: Mirrors = {}
         self.failure = ""
 
     async def __aenter__(self) -> Self:
@@ -101,11 +102,11 @@ class Caller:
         finally:
             self.link.abort()
 
-    def template(self, method: str, params: Message) -> Template:
+    def template(self, method: str, params: Message, mirrors: Mirrors | None = None) -> Template:
         headers = b""
         if self.stateless:
             params = {**params, "_meta": ENVELOPE | params.get("_meta", {})}
-            fields = for_request(method, params, self.mirrors)
+            fields = for_request(method, params, mirrors or {})
             headers = "".join(f"{name}: {text}\r\n" for name, text in fields.items()).encode()
         body = encode({"jsonrpc": "2.0", "id": ID, "method": method, "params": params})
         return Template(body.split(b"%d" % ID), headers)
@@ -119,9 +120,11 @@ class Caller:
             self.link.send((b"%d" % id).join(template.parts), template.headers)
         return id
 
-    async def request(self, method: str, params: Message) -> Message:
+    async def request(
+        self, method: str, params: Message, mirrors: Mirrors | None = None
+    ) -> Message:
         replies: asyncio.Queue[Message] = asyncio.Queue()
-        self.start(self.template(method, params), replies.put_nowait)
+        self.start(self.template(method, params, mirrors), replies.put_nowait)
         try:
             async with asyncio.timeout(REPLY_SECONDS):
                 return result_of(await replies.get())
@@ -153,6 +156,12 @@ class Caller:
     def stray(self, reply: Message) -> None:
         self.fail(f"A reply that matches no request: {str(reply)[:300]}")
 
+    def unexpected(self, notice: Message) -> None:
+        self.fail(f"An unexpected notice: {notice}")
+
+    def survives(self, request: bytes, reason: str, status: int = 0, body: bytes = b"") -> bool:
+        return False
+
     def refused(self, status: int, body: bytes) -> None:
         self.fail(f"HTTP {status}: {body[:300].decode(errors='replace')}")
 
@@ -161,3 +170,25 @@ class Caller:
         waiting, self.pending = self.pending, {}
         for id, on_reply in waiting.items():
             on_reply({"id": id, "error": {"message": self.failure}})
+
+
+class TolerantCaller(Caller):
+    """For anyone's server: a failed HTTP request fails alone, and other notices are passed over."""
+
+    def unexpected(self, notice: Message) -> None:
+        pass
+
+    def survives(self, request: bytes, reason: str, status: int = 0, body: bytes = b"") -> bool:
+        # Found again from the bytes, so that requests that succeed need no bookkeeping.
+        sent = from_json(request.partition(b"\r\n\r\n")[2] or b"{}")
+        if "method" not in sent or sent.get("id") not in self.pending:
+            return False
+        try:
+            error = from_json(body)["error"]
+            code, detail = error["code"], error["message"]
+        except (ValueError, LookupError, TypeError):
+            code, detail = None, body[:300].decode(errors="replace")
+        message = f"{reason}: {detail}" if detail else reason
+        error = {"message": message, "code": code, "status": status}
+        self.pending.pop(sent["id"])({"id": sent["id"], "error": error})
+        return True

@@ -18,7 +18,7 @@ class Connection(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(self, link: "HttpLink", request: bytes) -> None:
-        self._link, self._first_request = link, request
+        self._link, self.request = link, request
         self._parser = httptools.HttpResponseParser(self)
         self._body: list[bytes] = []
         self._lines: Lines | None = None  # set while the response is an event stream
@@ -27,12 +27,11 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self._link.busy.add(self)
-        self.transport.write(self._first_request)
-        self._first_request = b""
+        self.transport.write(self.request)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self in self._link.busy:
-            self._link.fail("The server closed a connection in mid-request.")
+            self._link.dropped(self, "The server closed a connection in mid-request.")
 
     def data_received(self, data: bytes) -> None:
         try:
@@ -137,6 +136,7 @@ class HttpLink(Link):
             connection = self._idle.popleft()
             if not connection.transport.is_closing():
                 self.busy.add(connection)
+                connection.request = request
                 connection.transport.write(request)
                 return
         task = asyncio.create_task(self._connect(request))
@@ -144,10 +144,11 @@ class HttpLink(Link):
         task.add_done_callback(self._connecting.discard)
 
     async def _connect(self, request: bytes) -> None:
+        connection = Connection(self, request)
         try:
-            await self._address.connect(Connection(self, request))
+            await self._address.connect(connection)
         except BenchError as error:
-            self.fail(str(error))
+            self.dropped(connection, str(error))
 
     async def _change(self) -> None:
         if not self._failure:
@@ -161,6 +162,19 @@ class HttpLink(Link):
         self._changed.set()
         self.listener.fail(reason)
 
+    def dropped(self, connection: Connection, reason: str) -> None:
+        if self.listener.survives(connection.request, reason):
+            self._release(connection)
+        else:
+            self.fail(reason)
+
+    def _release(self, connection: Connection) -> None:
+        self.busy.discard(connection)
+        self._unanswered -= 1
+        self._changed.set()
+        if connection is self.stream:
+            self.stream = None
+
     def stream_opened(self, connection: Connection) -> None:
         self.stream = connection
         self._changed.set()
@@ -169,14 +183,11 @@ class HttpLink(Link):
         self.listener.receive(data)
 
     def finished(self, connection: Connection, status: int, body: bytes) -> None:
-        self.busy.discard(connection)
+        self._release(connection)
         self._idle.append(connection)
-        self._unanswered -= 1
-        self._changed.set()
-        if connection is self.stream:
-            self.stream = None
         if status >= 300:
-            self.listener.refused(status, body)
+            if not self.listener.survives(connection.request, f"HTTP {status}", status, body):
+                self.listener.refused(status, body)
         elif status == 200 and body:
             self.listener.receive(body)
 

@@ -20,10 +20,24 @@ class BenchError(Exception):
     """The server could not be reached, or gave a wrong answer or none."""
 
 
+class Refused(BenchError):
+    """One request got an error, with a JSON-RPC code, an HTTP status, or both."""
+
+    def __init__(self, reason: str, code: object = None, status: object = None) -> None:
+        super().__init__(reason)
+        self.code, self.status = code, status
+
+
+class Unspoken(BenchError):
+    """The server is in order, but lacks this revision, or this feature in it."""
+
+
 class Listener(Protocol):
     def receive(self, data: bytes) -> None: ...
     def refused(self, status: int, body: bytes) -> None: ...
     def fail(self, reason: str) -> None: ...
+    def survives(self, request: bytes, reason: str, status: int = 0, body: bytes = b"") -> bool:
+        """An HTTP request failed. Whether the listener has booked that, and goes on."""
 
 
 class Link(ABC):

@@ -50,7 +50,9 @@ def measuring(meter: Meter, latencies: Sequence[float]) -> Iterator[Sample]:
         server, own = meter.cpu_seconds() - server, time.process_time() - own
     finally:
         gc.enable()
-    count = len(latencies)
+    if not (count := len(latencies)):
+        sample |= {"operations": 0, "per_second": 0}
+        return
     sample |= {"operations": count, "per_second": count / wall, **percentiles(latencies)}
     sample["generator_cpu_us"] = own / count * 1e6
     # It had no time to spare, or it needed more of each round trip than the server did.
@@ -58,6 +60,13 @@ def measuring(meter: Meter, latencies: Sequence[float]) -> Iterator[Sample]:
     sample.setdefault("generator_bound", float(bound))
     if meter.processes:
         sample |= {"cpu_us": server / count * 1e6, "resident_mib": meter.resident_mib()}
+
+
+def discounted(sample: Sample, idle_seconds: float) -> Sample:
+    """A lost reply or notice is an error. The wait for it must not also sink the throughput."""
+    if idle_seconds and (count := sample["operations"]):
+        sample["per_second"] = count / (count / sample["per_second"] - idle_seconds)
+    return sample
 
 
 def percentiles(latencies: Sequence[float]) -> Sample:

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -15,14 +16,19 @@ from typing import Any, Self
 import psutil
 from pydantic import TypeAdapter, ValidationError
 from rich import box
-from rich.markup import escape
 from rich.table import Table
+from rich.text import Text
 
 from mcpwire._bench.link import BenchError
 from mcpwire._bench.meter import Sample
 
 FORMAT = 2
 READABLE_FORMATS = (1, 2)
+# A message that quotes an id or a time would otherwise be a new reason at every failure.
+MAX_REASONS, OTHER_REASONS = 20, "(other reasons)"
+SHOWN_REASONS = 3
+PART = "mix: "
+"""Starts the workload of a row that has one request's part of a mix."""
 COLUMNS = {
     "per_second": "ops/s",
     "p50_ms": "p50 ms",
@@ -48,13 +54,30 @@ class Result:
     failures: dict[str, int] = field(default_factory=dict)
     """How many of those failed, by reason."""
 
+    def count_failure(self, reason: str, times: int = 1) -> None:
+        if reason not in self.failures and len(self.failures) >= MAX_REASONS:
+            reason = OTHER_REASONS
+        self.failures[reason] = self.failures.get(reason, 0) + times
+
+    @property
+    def error_rate(self) -> float:
+        return sum(self.failures.values()) / self.attempts if self.attempts else 0
+
+    def reasons(self) -> str:
+        """The commonest failures, with how often each came."""
+        counts = Counter(self.failures).most_common()
+        shown = [f"{times:,} x {reason}" for reason, times in counts[:SHOWN_REASONS]]
+        if rest := sum(times for _, times in counts[SHOWN_REASONS:]):
+            shown.append(f"{rest:,} more")
+        return "; ".join(shown)
+
     def median(self, figure: str) -> float | None:
-        values = self._values(figure)
+        values = self.values(figure)
         return median(values) if values else None
 
     def spread(self, figure: str) -> float | None:
         """Half the range of the repeats, as a fraction of their median."""
-        values = self._values(figure)
+        values = self.values(figure)
         if len(values) < 2 or not median(values):
             return None
         return (max(values) - min(values)) / 2 / median(values)
@@ -71,7 +94,7 @@ class Result:
             text += f" ±{fraction:.0%}"
         return text + ("*" if figure == "per_second" and self.generator_bound else "")
 
-    def _values(self, figure: str) -> list[float]:
+    def values(self, figure: str) -> list[float]:
         return [] if self.error else [each[figure] for each in self.samples if figure in each]
 
 
@@ -158,6 +181,27 @@ def number(value: float) -> str:
     return f"{value:,.{0 if size >= 100 else 1 if size >= 10 else 2}f}"
 
 
+def percent(fraction: float) -> str:
+    """One failure in a million does not show as none."""
+    return f"{fraction * 100:.3g}%" if fraction >= 1e-4 or not fraction else "<0.01%"
+
+
+def printable(text: str) -> str:
+    """A server's or a file's words on one line, with nothing that could drive a terminal."""
+    line = " ".join(text.split())
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)
+
+
+def new_table(names: Iterable[str], figures: Iterable[str], notes: Iterable[str]) -> Table:
+    caption = Text("\n".join(map(printable, notes)), style="table.caption")
+    output = Table(box=box.SIMPLE_HEAD, padding=0, caption=caption, caption_justify="left")
+    for name in names:
+        output.add_column(name, overflow="fold")
+    for title in figures:
+        output.add_column(title, justify="right", no_wrap=True)
+    return output
+
+
 def table(results: list[Result]) -> Table:
     names = ["workload", "transport"]
     if len({result.server for result in results}) > 1:
@@ -165,14 +209,16 @@ def table(results: list[Result]) -> Table:
     notes = ["Medians; ± is half the range of the repeats. CPU is per operation."]
     if any(result.generator_bound for result in results):
         notes.append("* The load generator was the bottleneck: the server can go faster.")
-    notes += [f"{r.workload}, {r.transport}, {r.server}: {r.error}" for r in results if r.error]
-    caption = escape("\n".join(notes))
-    output = Table(*names, box=box.SIMPLE_HEAD, padding=0, caption=caption, caption_justify="left")
-    for title in COLUMNS.values():
-        output.add_column(title, justify="right", no_wrap=True)
+    # Where failures are counted, the command lists them under the table.
+    counted = any(result.attempts for result in results)
+    if not counted:
+        notes += [f"{r.workload}, {r.transport}, {r.server}: {r.error}" for r in results if r.error]
+    output = new_table(names, [*COLUMNS.values(), *["errors"] * counted], notes)
     for result in results:
-        figures = (result.show(each, spread=each in ("per_second", "cpu_us")) for each in COLUMNS)
-        output.add_row(*(escape(getattr(result, name)) for name in names), *figures)
+        figures = [result.show(each, spread=each in ("per_second", "cpu_us")) for each in COLUMNS]
+        if counted:
+            figures.append(percent(result.error_rate) if result.attempts else "-")
+        output.add_row(*(Text(printable(getattr(result, name))) for name in names), *figures)
     return output
 
 

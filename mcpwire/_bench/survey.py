@@ -1,184 +1,107 @@
-"""Measures anyone's server: one request, on each way in that the server has."""
+"""Measures anyone's server: one workload, on each way in that the server has."""
 
-import os
-import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
-from tempfile import TemporaryFile
-from typing import IO, NamedTuple
-from urllib.parse import urlsplit
+from contextlib import AsyncExitStack
+from typing import NamedTuple
 
-from mcpwire._bench import process
-from mcpwire._bench.caller import Caller, Message, network_link
-from mcpwire._bench.link import BenchError, Link
-from mcpwire._bench.load import Operation, closed_loop, fixed_rate
-from mcpwire._bench.meter import Meter, Sample
+from mcpwire._bench import process, trials
+from mcpwire._bench.caller import Caller
+from mcpwire._bench.link import BenchError, Unspoken
+from mcpwire._bench.meter import Meter
+from mcpwire._bench.plan import Plan
 from mcpwire._bench.results import Result
 from mcpwire._bench.stdio import StdioLink
-from mcpwire._protocol.headers import Mirrors, find_mirrors
+from mcpwire._bench.ways import Way, entered
 
 WARM_UP = 0.3  # of a repeat's time
-MAX_PAGES = 100
+# So many failures without one success end a row, once it has had a turn past its warm-up.
+HOPELESS = 100
 # For a turn's last replies, and a token whose lifetime was rounded down.
 _SPARE_SECONDS = 2
 
 
-class Way(NamedTuple):
-    """One transport and era to try."""
-
-    name: str
-    link: Callable[[], Link]
-    stateless: bool = False
-    pid: int | None = None
-    """The server's process, if it is ours and is not the link's own."""
-    log: IO[bytes] | None = None
-    prepare: Callable[[float], Awaitable[object]] | None = None
-    """Readies the credentials of new links for so many seconds. Gives what stands for them."""
+class Survey(NamedTuple):
+    results: list[Result]
+    left_out: dict[str, str]
+    """The ways that the server turned out not to have, and what showed it."""
 
 
-@dataclass(frozen=True)
-class Plan:
-    tool: str | None
-    """None measures `tools/list`, since a tool that nobody named may have effects."""
-    arguments: Callable[[Message], Message]
-    """Makes them, given the tool's input schema."""
-    in_flight: int
-    rate: float | None
-    seconds: float
-    repeats: int
-
-    def operation(self, schema: Message) -> Operation:
-        if self.tool is None:
-            return Operation("tools/list", {}, lambda result, _: type(result["tools"]) is list)
-        params = {"name": self.tool, "arguments": self.arguments(schema)}
-        return Operation("tools/call", params, _succeeded)
-
-    def load(self) -> Callable[..., Awaitable[Sample]]:
-        if self.rate:
-            return partial(fixed_rate, rate=self.rate)
-        return partial(closed_loop, in_flight=self.in_flight)
-
-
-def _succeeded(result: Message, id: int) -> bool:
-    if result.get("isError"):
-        text = " ".join(block["text"] for block in result["content"] if "text" in block)
-        raise BenchError(f"The tool failed: {text[:300]}")
-    return type(result.get("content")) is list
-
-
-def ways_to_url(url: str, headers: Mapping[str, str], transport: str | None = None) -> list[Way]:
-    if urlsplit(url).scheme in ("ws", "wss"):
-        names = ["websocket"]
-    elif transport == "sse" or (not transport and urlsplit(url).path.rstrip("/").endswith("/sse")):
-        names = ["sse"]
-    else:
-        names = ["http", "http-session"]
-    return [Way(name, partial(network_link, name, url, headers), name == "http") for name in names]
-
-
-@asynccontextmanager
-async def ways_to_command(
-    command: Sequence[str], env: Mapping[str, str], cwd: Path | None
-) -> AsyncIterator[list[Way]]:
-    with TemporaryFile("a+b") as log:
-        link = partial(StdioLink, command, env, log, cwd)
-        yield [Way("stdio", link, log=log), Way("stdio-stateless", link, True, log=log)]
-
-
-@asynccontextmanager
-async def ways_to_file(spec: str) -> AsyncIterator[list[Way]]:
-    """Serves the file twice: on stdio, and on a loopback port for the rest."""
-    mcpwire = [sys.executable, "-m", "mcpwire"]
-    token = os.environ.get("MCPWIRE_TOKEN", "").strip()  # which that server is about to demand
-    headers = {"Authorization": f"Bearer {token}"} if token else {}
-    port = process.free_port()
-    serve = [*mcpwire, "serve", spec, "--host", process.HOST, "--port", str(port)]
-    with TemporaryFile("a+b") as log:
-        async with process.listening(serve, port, log) as pid:
-            ways = [Way("stdio", partial(StdioLink, [*mcpwire, "run", spec], None, log), log=log)]
-            for transport in ("websocket", "http", "sse"):
-                found = ways_to_url(process.url_of(transport, port), headers)
-                ways += [way._replace(pid=pid) for way in found]
-            yield ways
-
-
-async def survey(ways: list[Way], plan: Plan) -> list[Result]:
-    """A result for each way. One that cannot be opened has an error and no samples."""
-    # The target goes unnamed: results get shared, and a URL or a command can hold a secret.
-    results = [Result(plan.tool or "tools/list", way.name, "target") for way in ways]
+async def survey(ways: list[Way], plan: Plan) -> Survey:
+    """The ways take turns, so that a slow spell of the machine falls on all alike."""
     async with AsyncExitStack() as stack:
-        opened = []
-        for way, result in zip(ways, results, strict=True):
-            subject = _Subject(way, plan, stack)
-            try:
-                await subject.ready(0)
-            except BenchError as error:
-                result.error = f"{error} {process.last_words(way.log) if way.log else ''}".strip()
-            else:
-                opened.append((result, subject))
-        if not opened:
-            return results
-        operation, load = plan.operation(opened[-1][1].schema), plan.load()
+        subjects = [_Subject(way, plan, stack) for way in ways]
         for turn in range(1 + plan.repeats):
-            seconds = plan.seconds * (1 if turn else WARM_UP)
-            for result, subject in opened:
-                if result.error:
-                    continue
-                try:
-                    caller = await subject.ready(seconds)
-                    sample = await load(caller, operation, subject.meter, seconds=seconds)
-                    result.samples += [sample] if turn else []
-                except BenchError as error:
-                    result.error = str(error)
-    return results
+            for subject in subjects:
+                await subject.take_turn(is_warm_up=not turn)
+    for subject in subjects:
+        subject.conclude()
+    return Survey(
+        [row for subject in subjects if not subject.lack for row in subject.rows],
+        {subject.way.name: subject.lack for subject in subjects if subject.lack},
+    )
 
 
 class _Subject:
     """One way's connection. It is opened again, between turns, when its token is replaced."""
 
-    schema: Message
-    meter: Meter
+    _meter: Meter
 
     def __init__(self, way: Way, plan: Plan, stack: AsyncExitStack) -> None:
-        self._way, self._plan = way, plan
+        self.way, self._plan = way, plan
+        # The target goes unnamed: results get shared, and a URL or a command can hold a secret.
+        self.rows = [Result(workload, way.name, "target") for workload in plan.workloads()]
+        self.lack = ""
+        self._is_over = False
         self._held = AsyncExitStack()
         stack.push_async_callback(self._held.aclose)
         self._caller: Caller | None = None
         self._credentials: object = None
+        self._trial: trials.Trial | None = None
 
-    async def ready(self, seconds: float) -> Caller:
-        way = self._way
-        credentials = await way.prepare(seconds + _SPARE_SECONDS) if way.prepare else None
+    async def take_turn(self, *, is_warm_up: bool) -> None:
+        if self._is_over:
+            return
+        seconds = self._plan.seconds * (WARM_UP if is_warm_up else 1)
+        try:
+            caller = await self._ready(seconds)
+            if self._trial is None:
+                self._trial = await trials.prepare(self._plan, self.way, caller, self.rows)
+            samples = await self._trial.turn(caller, self._meter, seconds)
+        except BenchError as error:
+            self._end(error, is_warm_up)
+            return
+        if is_warm_up:
+            return
+        for row, sample in zip(self.rows, samples, strict=True):
+            row.samples += [sample] if sample else []
+        self._is_over = self.rows[0].error_rate == 1 and self.rows[0].attempts >= HOPELESS
+
+    def _end(self, error: BenchError, is_warm_up: bool) -> None:
+        self._is_over, reason = True, str(error)
+        has_died = self._caller is None or self._caller.failure
+        if has_died and self.way.log:
+            reason = f"{reason} {process.last_words(self.way.log)}".strip()
+        if isinstance(error, Unspoken) and is_warm_up:
+            self.lack = str(error)
+            return
+        for row in self.rows:
+            row.error = reason
+
+    def conclude(self) -> None:
+        for row in self.rows:
+            has_figures = any(sample["operations"] for sample in row.samples)
+            if row.failures and not (has_figures or row.error):
+                row.error = row.reasons()
+
+    async def _ready(self, seconds: float) -> Caller:
+        way, audience = self.way, self._plan.audience
+        seconds += _SPARE_SECONDS + (
+            audience.count * trials.SECONDS_PER_SUBSCRIBER if audience else 0
+        )
+        credentials = await way.prepare(seconds) if way.prepare else None
         if self._caller is None or credentials != self._credentials:
             await self._held.aclose()
-            link = way.link()
-            caller = await self._held.enter_async_context(Caller(link, stateless=way.stateless))
-            self.schema, caller.mirrors = await _look_up(caller, self._plan.tool)
-            pid = link.pid if isinstance(link, StdioLink) else way.pid
-            self.meter = Meter(pid) if pid else Meter()
+            caller = await self._held.enter_async_context(entered(way))
+            pid = caller.link.pid if isinstance(caller.link, StdioLink) else way.pid
+            self._meter = Meter(pid) if pid else Meter()
             self._caller, self._credentials = caller, credentials
         return self._caller
-
-
-async def _look_up(caller: Caller, tool: str | None) -> tuple[Message, Mirrors]:
-    """The tool's input schema, and which of its arguments also go in headers."""
-    names: list[str] = []
-    params: Message = {}
-    for _ in range(MAX_PAGES):
-        page = await caller.request("tools/list", params)
-        if tool is None:
-            return {}, {}
-        try:
-            for each in page["tools"]:
-                if each["name"] == tool:
-                    return each["inputSchema"], find_mirrors(each["inputSchema"])
-                names.append(each["name"])
-        except (LookupError, TypeError, ValueError) as error:
-            raise BenchError(f"The list of tools is malformed: {error!r}") from None
-        if not (cursor := page.get("nextCursor")):
-            break
-        params = {"cursor": cursor}
-    raise BenchError(f"No tool is named {tool}. There are: {', '.join(names[:20]) or 'none'}.")

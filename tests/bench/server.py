@@ -1,0 +1,59 @@
+"""The server that the tests of `mcpwire bench` measure."""
+
+import itertools
+import os
+
+from pydantic import BaseModel
+
+from mcpwire import Context, RateLimitError, Server, ToolError
+
+server = Server("measured")
+calls = itertools.count(1)
+
+
+@server.event("note.edited", filters=["id"])
+class Edited(BaseModel):
+    id: int
+
+
+@server.resource("notes://{id}")
+async def note(id: int) -> str:
+    return f"Note {id}"
+
+
+@server.tool
+async def add(a: int, b: int) -> str:
+    return str(a + b)
+
+
+@server.tool
+async def edit(id: int, ctx: Context, events: int = 1, fail_every: int = 0) -> str:
+    if fail_every and next(calls) % fail_every == 0:
+        raise ToolError("Locked.")
+    await ctx.info("Editing.")
+    server.notify_updated(f"notes://{id}")
+    for _ in range(events):
+        await server.emit(Edited(id=id))
+    return "done"
+
+
+@server.tool
+async def flaky(message: str = "Try later.") -> str:
+    if (call := next(calls)) % 4 == 0:
+        raise ToolError(message.replace("CALL", str(call)))
+    return "fine"
+
+
+@server.tool
+async def limited() -> str:
+    if next(calls) % 4 == 0:
+        raise RateLimitError(1)
+    return "fine"
+
+
+@server.tool
+async def crash() -> str:
+    if next(calls) > 5:
+        os.write(2, b"Out of luck.\n")
+        os._exit(1)
+    return "fine"
