@@ -21,6 +21,16 @@ async def note(id: int) -> str:
     return f"Note {id}"
 
 
+@server.resource("page://{+rest}")
+async def page(rest: str) -> str:
+    return rest
+
+
+@server.tool
+async def sessions() -> str:
+    return str(server.stats()["sessions"])
+
+
 @server.tool
 async def add(a: int, b: int) -> str:
     return str(a + b)
