@@ -190,8 +190,7 @@ async def test_a_withdrawn_key_is_refused_once_the_cache_is_old(issuer, remainin
 async def well_known(verifier, token):
     """After a few uses, its signature is no longer checked."""
     for _ in range(3):
-        assert (access := await verifier.verify_token(token))
-    return access
+        assert await verifier.verify_token(token)
 
 
 async def test_a_token_in_use_expires_on_time(issuer, monkeypatch):
