@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
-import json
+import marshal
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jwt
-from jwt.utils import base64url_decode
 
 from mcpwire._log import logger
 from mcpwire._protocol import framing
@@ -29,7 +28,7 @@ _CLIENT_CLAIMS = ("client_id", "azp", "cid", "appid")
 _LEEWAY = 60
 _WARNING_INTERVAL = 60
 _MAX_REDIRECTS = 5
-_MOST_REMEMBERED = 10_000
+_MOST_REMEMBERED = 4096
 # PyJWT does not say what it found in these claims, and its leeway would also apply to `exp`.
 _OPTIONS: Any = {f"verify_{name}": False for name in ("iss", "aud", "iat", "nbf", "exp")}
 
@@ -65,8 +64,9 @@ class Keys:
         self._refetch_seconds = refetch_seconds
         # A key is here once for each algorithm that it may sign with.
         self._keys: list[jwt.PyJWK] | None = None
-        # By its digest, the header of each token that these keys are known to have signed.
-        self._signed: dict[bytes, Object] = {}
+        # By its digest, the header and claims of each token that these keys have signed. They
+        # are kept as bytes, since a handler may change the claims that it is given.
+        self._signed: dict[bytes, bytes] = {}
         self._tried_at = -math.inf
         self._fetch: asyncio.Task[None] | None = None
 
@@ -76,15 +76,15 @@ class Keys:
         Only the signature's verdict is remembered, and only until the keys are due again.
         """
         digest = hashlib.sha256(token.encode(errors="surrogatepass")).digest()
-        if self._are_fresh() and (header := self._signed.get(digest)) is not None:
-            # Read anew, since a handler may change the claims that it is given.
-            return header, json.loads(base64url_decode(token.split(".")[1]))
+        if self._are_fresh() and (known := self._signed.get(digest)) is not None:
+            header, claims = marshal.loads(known)
+            return header, claims
         # Taken first, so that a verdict of keys which are replaced meanwhile goes with them.
         signed = self._signed
         header, claims = await self._verify(token)
         if len(signed) >= _MOST_REMEMBERED:
             signed.clear()
-        signed[digest] = header
+        signed[digest] = marshal.dumps((header, claims))
         return header, claims
 
     def _are_fresh(self) -> bool:
@@ -224,9 +224,11 @@ class Checks:
 
 def time_in(claims: Object, name: str, default: float | None = None) -> float:
     value: Any = claims.get(name, default)
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
+    try:
         if math.isfinite(seconds := float(value)):
             return seconds
+    except (TypeError, ValueError, OverflowError):
+        pass
     raise Refused("it is malformed", f"Its {name} is {quoted(value)}")
 
 
