@@ -5,6 +5,7 @@ import socket
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self, TypeAlias
 
 import httpx2
@@ -55,6 +56,10 @@ class Http:
             **http_settings(url, endpoint),
         )
 
+    @cached_property
+    def _parsed_url(self) -> httpx2.URL:
+        return httpx2.URL(self._url)
+
     async def __aenter__(self) -> Self:
         return self
 
@@ -75,7 +80,7 @@ class Http:
         # The second tells the official SDK's `Auth` classes which server the request is for.
         extensions = {"trace": _tune, "mcp.server_url": self._url}
         request = self._pools.first.build_request(
-            method, url or self._url, content=body, headers=headers, extensions=extensions
+            method, url or self._parsed_url, content=body, headers=headers, extensions=extensions
         )
         try:
             async with self._pools.with_room() as pool:

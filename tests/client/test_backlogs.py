@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import sys
+import time
 
+import psutil
 import pytest
 
 from mcpwire import Client, ConnectionClosedError, Server
@@ -40,3 +42,31 @@ async def test_more_streams_than_one_pool_holds_all_get_their_notices():
                 server.notify_updated(uri)
             assert [await anext(each) for each in streams] == uris
         assert (await client.read_resource("t://1")).contents[0].text == "1"
+
+
+async def test_the_connections_of_a_burst_serve_the_next_and_close_once_they_are_idle(monkeypatch):
+    server, together = Server("test"), asyncio.Barrier(30)
+
+    @server.tool
+    async def meet() -> None:
+        await together.wait()
+
+    async with serving(server.asgi()) as address, Client(f"http://{address}/mcp") as client:
+
+        def connections():
+            port, own = int(address.rpartition(":")[2]), psutil.Process().net_connections()
+            return {each.laddr for each in own if each.raddr and each.raddr.port == port}
+
+        async def burst():
+            async with asyncio.timeout(PATIENCE):
+                await asyncio.gather(*(client.call_tool("meet") for _ in range(30)))
+            return connections()
+
+        first = await burst()
+        assert len(first) >= 30
+        assert len(await burst() - first) <= 3
+        monkeypatch.setattr(time, "monotonic", lambda clock=time.monotonic: clock() + 6)
+        await client.list_tools()
+        async with asyncio.timeout(PATIENCE):
+            while connections() & first:
+                await asyncio.sleep(0.01)
