@@ -6,10 +6,11 @@ that this release does not know are kept.
 
 import base64
 import functools
+import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, TypeAlias, TypeVar
 
-from pydantic import AnyUrl, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.alias_generators import to_camel, to_snake
 
 from mcpwire._protocol.codes import (
@@ -86,8 +87,15 @@ LoggingLevel: TypeAlias = Literal[
     "debug", "info", "notice", "warning", "error", "critical", "alert", "emergency"
 ]
 
+
+def _url_as_text(uri: Any) -> Any:
+    # The module is slow to load, and whoever has one of its URLs has loaded it.
+    any_url: Any = getattr(sys.modules.get("pydantic.networks"), "AnyUrl", ())
+    return str(uri) if isinstance(uri, any_url) else uri
+
+
 _Data = TypeVar("_Data")
-_Uri = Annotated[str, BeforeValidator(lambda uri: str(uri) if isinstance(uri, AnyUrl) else uri)]
+_Uri = Annotated[str, BeforeValidator(_url_as_text)]
 # Bytes are encoded; text is taken to be Base64 already.
 _Base64 = Annotated[
     str | bytes,

@@ -7,7 +7,7 @@ from datetime import date
 from typing import Any
 
 import pytest
-from pydantic import BaseModel, computed_field, field_serializer
+from pydantic import BaseModel, HttpUrl, computed_field, field_serializer
 from typing_extensions import TypeAliasType
 
 from mcpwire import Client, MCPError, ToolError
@@ -223,3 +223,8 @@ async def test_a_tool_error_with_no_text_names_the_tool():
         raise ToolError
 
     assert text_of((await try_tool(fail))[1], error=True) == "The tool tool failed"
+
+
+def test_a_uri_may_be_one_of_pydantics_urls():
+    link = ResourceLink(uri=HttpUrl("https://shop.example/a"), name="a")
+    assert link.uri == "https://shop.example/a"
