@@ -15,6 +15,7 @@ Object: TypeAlias = dict[str, Any]
 RequestId: TypeAlias = int | str
 
 _BOM = b"\xef\xbb\xbf"
+_NEWLINE, _RETURN = b"\n\r"
 # One pass over a message shows whether it can hold a huge integer or deep nesting.
 _OUTLINE = bytes.maketrans(b"123456789[", b"000000000{")
 # A bracket as a signed byte: 1 for a step in, and -1 for a step out.
@@ -233,7 +234,11 @@ class LineSplitter:
 
     def feed(self, chunk: bytes) -> list[bytes | None]:
         # The search is far faster than the split, and most of a long line has no end in it.
-        *ends, rest = chunk.split(b"\n") if b"\n" in chunk else (chunk,)
+        *ends, rest = chunk.split(b"\n") if _NEWLINE in chunk else (chunk,)
+        is_fresh = not (self._partial or self._skipping) and len(chunk) <= self._limit
+        # As most are: whole lines, with nothing to trim or drop but blank ones.
+        if is_fresh and not (rest or _RETURN in chunk or _BOM[0] in chunk):
+            return [*filter(bytes.strip, ends)]
         lines: list[bytes | None] = []
         for line in ends:
             if self._partial:

@@ -29,7 +29,8 @@ from mcpwire._session.settings import Leniency
 _NONE = Leniency()
 # Of values that pydantic checks again, for one member of a union after another.
 _FEW_VISITS, _MOST_VISITS = 1000, 100_000
-_SCALARS = ("string", "integer", "number", "boolean")
+_NUMBERS = ("integer", "number")
+_SCALARS = ("string", *_NUMBERS, "boolean")
 # What hosts and models send for an argument that they mean to leave out.
 _BLANKS = (None, "", "null")
 _UNKNOWN = (places.UNKNOWN_KEY, "Additional properties are not allowed")
@@ -171,12 +172,12 @@ class HintedArguments(Arguments):
         self._place, self._validator = Place(schema), Validator(adapter)
         self._validate_plain: Callable[[Object], Object] = adapter.validator.validate_python
         optional = self._place.optional
-        members = [
-            without_null(each) if name in optional else each
+        members = {
+            name: without_null(each) if name in optional else each
             for name, each in schema["properties"].items()
-        ]
-        self._is_plain = all(map(_is_plain, members))
-        self._has_numbers = any(each.get("type") != "string" for each in members)
+        }
+        self._is_plain = all(map(_is_plain, members.values()))
+        self._numbers = [name for name, each in members.items() if each.get("type") in _NUMBERS]
         self._most_keys = len(members) + places.SPARE_KEYS
 
     def with_leniency(self, leniency: Leniency) -> Arguments:
@@ -186,7 +187,8 @@ class HintedArguments(Arguments):
         problems: list[Problem] | None = None
         try:
             if self._is_plain and len(arguments) <= self._most_keys:
-                has_booleans = self._has_numbers and bool in map(type, arguments.values())
+                numbers = self._numbers
+                has_booleans = bool in map(type, map(arguments.get, numbers)) if numbers else False
                 bound = self._validate_plain(arguments)
             else:
                 data = framing.encode(arguments)
