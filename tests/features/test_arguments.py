@@ -365,3 +365,14 @@ async def test_a_plain_note_describes_a_parameter_wherever_it_stands():
     tool, _ = await try_tool(find)
     fields = tool.input_schema["properties"].values()
     assert [field["description"] for field in fields] == ["One", "Two", "Three"]
+
+
+@pytest.mark.parametrize("wrong", [None, "count", "share"])
+async def test_a_boolean_is_refused_for_a_number_and_taken_for_a_flag_beside_it(wrong):
+    def order(note: str, count: int, urgent: bool, share: float | None = None) -> str:
+        return f"{count} {urgent}"
+
+    arguments = {"note": "", "count": 2, "urgent": True} | ({wrong: True} if wrong else {})
+    _, result = await try_tool(order, arguments)
+    said = f"{wrong}: Input should be a number, not a boolean" if wrong else "2 True"
+    assert text_of(result, error=bool(wrong)).endswith(said)
