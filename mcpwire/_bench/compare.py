@@ -108,7 +108,7 @@ def _verdict(
 
 
 def table(found: list[Change], saved: Report, threshold: float) -> Table:
-    notes = [f"Against the run of {saved.date[:10]}, with a threshold of {threshold * 100:g}%."]
+    notes = [f"Against the run of {saved.date[:10]}; threshold {threshold * 100:g}%."]
     if any(change.verdict == NOISY for change in found):
         notes.append("noisy: past it, but the repeats overlap. Raise --repeats or --seconds.")
     names, figures = ["workload", "transport", "figure"], ["saved", "now", "change", "verdict"]

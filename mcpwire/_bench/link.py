@@ -12,6 +12,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from typing import Protocol
 from urllib.parse import urlsplit
 
@@ -76,6 +77,12 @@ class Lines:
         return lines
 
 
+@cache
+def _tls() -> ssl.SSLContext:
+    """Loading the trusted certificates is too slow to do for each of many subscribers."""
+    return ssl.create_default_context()
+
+
 class Address:
     """A URL, taken apart for writing HTTP/1.1 by hand."""
 
@@ -85,7 +92,7 @@ class Address:
         self.url = url
         self.path = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
         self._host, self._port = parts.hostname or "", parts.port or (443 if secure else 80)
-        self._tls = ssl.create_default_context() if secure else None
+        self._tls = _tls() if secure else None
         fields = {"Host": parts.netloc.rpartition("@")[2], **headers}
         self._fields = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
 

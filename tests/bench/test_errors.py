@@ -33,7 +33,9 @@ def test_a_row_fails_above_the_allowed_error_rate(url, allowed, status, start):
 
 
 def test_failures_are_counted_at_a_fixed_rate(url):
-    assert all(row.failures for row in rows(url, "flaky", "--rate", 400, "--seconds", 0.2, status=1))
+    assert all(
+        row.failures for row in rows(url, "flaky", "--rate", 400, "--seconds", 0.2, status=1)
+    )
 
 
 def test_a_mix_names_the_request_that_failed(url):
