@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import sys
+from collections import defaultdict
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from rich import box
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
+from rich.text import Text
 
 from benchmarks import launch, page, runner, targets
 from benchmarks.workloads import CELLS, FULL, QUICK, QUICK_REPEATS, WORKLOADS, Cell
@@ -24,14 +26,16 @@ EXTENSION_PACKAGES = {
     "events": "fastmcp-events httpcore2 httpx2 redis pydocket",
     "tasks": "fastmcp-tasks redis pydocket",
 }
+OTHER_FIGURES = {"subscriber_kib": "KiB a subscriber", "growth_mib": "MiB grown", "polls": "polls"}
 SAVED = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 @click.command(epilog="Workloads: " + ", ".join(each.name for each in WORKLOADS))
-@click.option("--full", is_flag=True, help="Every workload but those of --events and --tasks.")
+@click.option("--full", is_flag=True, help="What is published, but for --events and --tasks.")
 @click.option("--events", is_flag=True, help="The event workloads, which are published apart.")
 @click.option("--tasks", is_flag=True, help="The task workloads, which are published apart.")
 @click.option("--targets", "speed", is_flag=True, help="Only what the speed targets compare.")
+@click.option("--headline", is_flag=True, help="Only what the headline ratios compare.")
 @click.option("--scale", is_flag=True, help="Only what the scaling targets compare.")
 @click.option("-w", "--workload", multiple=True, help="A name or a pattern, such as 'push-*'.")
 @click.option("-t", "--transport", multiple=True, type=click.Choice(list(launch.TRANSPORTS)))
@@ -46,6 +50,7 @@ def main(
     events: bool,
     tasks: bool,
     speed: bool,
+    headline: bool,
     scale: bool,
     workload: tuple[str, ...],
     transport: tuple[str, ...],
@@ -58,12 +63,19 @@ def main(
 ) -> None:
     """Measure mcpwire beside its peers. With no options, a selection of a few minutes.
 
-    The exit status is 1 if a measurement failed or, with --targets, --scale, --events or --tasks,
-    a target was missed.
+    The exit status is 1 if a measurement failed or, with --headline, --targets, --scale, --events
+    or --tasks, a target was missed.
     """
     console = Console(width=None if sys.stdout.isatty() else 130)
+
+    def selected(name: str, on: str, by: str) -> bool:
+        named = any(fnmatch(name, pattern) for pattern in workload or ["*"])
+        return named and on in (transport or [on]) and by in (server or [by])
+
     if show:
-        display(console, Report.loads(show.read_text()))
+        report = Report.loads(show.read_text())
+        report.results = [r for r in report.results if selected(r.workload, r.transport, r.server)]
+        display(console, report)
         return
     if publish:
         report = Report.loads(publish.read_text())
@@ -72,24 +84,22 @@ def main(
         return
 
     among = CELLS if workload or events or tasks else FULL
-    if not (workload or full or speed or scale or events or tasks):
+    if not (workload or full or speed or headline or scale or events or tasks):
         among, repeats = QUICK, repeats or QUICK_REPEATS
-    goals = targets.SPEED * speed + targets.SCALE * scale
+    goals = targets.SPEED * speed + targets.HEADLINE * headline + targets.SCALE * scale
     goals += targets.EVENTS * events + targets.TASKS * tasks
     cells = [
         cell
         for cell in among
-        if any(fnmatch(cell.workload.name, pattern) for pattern in workload or ["*"])
-        and cell.transport in (transport or launch.TRANSPORTS)
-        and cell.server in (server or launch.SERVERS)
+        if selected(*cell.key)
         and (
             not goals
             or any(cell.key in goal.keys for goal in goals)
             or (tasks and cell.workload.setup.tasks)
         )
     ]
-    for lack in {launch.missing(cell.server, cell.workload.setup) for cell in cells} - {""}:
-        console.print(f"Leaving out what needs {lack}.")
+    for lack, names in lacks(cells).items():
+        console.print(f"Leaving out what needs {lack}: {', '.join(names)}.")
     cells = [cell for cell in cells if not launch.missing(cell.server, cell.workload.setup)]
     if not cells:
         raise click.UsageError("Nothing matches that selection.")
@@ -102,6 +112,16 @@ def main(
     console.print("Wrote", saved, *draw(report, out))
     missed = any(row[-1] == "missed" for row in targets.rows(goals, report))
     sys.exit(missed or any(result.error for result in report.results))
+
+
+def lacks(cells: list[Cell]) -> dict[str, list[str]]:
+    """What the machine lacks, with the workloads that need it."""
+    found = [(launch.missing(cell.server, cell.workload.setup), cell.key[0]) for cell in cells]
+    workloads = defaultdict(list)
+    for lack, name in dict.fromkeys(found):
+        if lack:
+            workloads[lack].append(name)
+    return workloads
 
 
 def measure(cells: list[Cell], repeats: int | None, seconds: float) -> Report:
@@ -118,7 +138,7 @@ def measure(cells: list[Cell], repeats: int | None, seconds: float) -> Report:
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
     # Drawn only between turns: a refresh thread would take time from the generator.
     with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as progress:
-        bar = progress.add_task("", total=len(runner.turns(cells, repeats)))
+        bar = progress.add_task("", total=sum(repeats or cell.repeats for cell in cells))
 
         def on_turn(cell: Cell) -> None:
             progress.update(bar, description=f"{' '.join(cell.key):42}", advance=1, refresh=True)
@@ -144,6 +164,13 @@ def draw(report: Report, directory: Path) -> list[Path]:
 
 def display(console: Console, report: Report) -> None:
     console.print(table(report.results))
+    others = Table("workload", "transport", "server", *OTHER_FIGURES.values(), box=box.SIMPLE_HEAD)
+    for result in report.results:
+        if any(result.median(figure) is not None for figure in OTHER_FIGURES):
+            names = map(Text, (result.workload, result.transport, result.server))
+            others.add_row(*names, *map(result.show, OTHER_FIGURES))
+    if others.rows:
+        console.print(others)
     if rows := targets.rows(targets.ALL, report):
         verdicts = Table(*targets.HEADER, box=box.SIMPLE_HEAD)
         for row in rows:

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from time import perf_counter
 
 import orjson
 
 from benchmarks import servers
 from benchmarks.launch import Running, peak_mib, pipe_to
-from mcpwire._bench.caller import ID, Message
+from mcpwire._bench.caller import ID, Caller, Message, result_of
 from mcpwire._bench.link import BenchError
 from mcpwire._bench.load import Operation, closed_loop, fixed_rate
 from mcpwire._bench.meter import Meter, Sample, measuring
@@ -17,6 +18,7 @@ Measure = Callable[[Running, float], Awaitable[Sample]]
 
 WARM_UP = 0.25  # of the measured time, before each repeat
 ID_DIGITS = 10
+TOKENS_A_SECOND = 800  # of a turn
 LINE = 'Text from tools has "quotes" and line ends, and each of them needs an escape in JSON.\n'
 
 
@@ -94,6 +96,36 @@ def large(mib: int) -> Measure:
         before = running.meter.resident_mib()
         sample = await repeat(echo(mib << 20), 1)(running, seconds * max(1, mib / 5))
         return sample | {"growth_mib": peak_mib(running) - before}
+
+    return measure
+
+
+def with_new_tokens(in_flight: int) -> Measure:
+    """Each echo has a JWT of its own, so a server gains nothing by remembering tokens."""
+    operation = echo()
+
+    async def work(caller: Caller, tokens: list[str], latencies: list[float]) -> None:
+        template = caller.template(operation.method, operation.params)
+        replies: asyncio.Queue[Message] = asyncio.Queue()
+        while tokens:
+            headers = template.headers + f"Authorization: Bearer {tokens.pop()}\r\n".encode()
+            begin = perf_counter()
+            id = caller.start(template._replace(headers=headers), replies.put_nowait)
+            if not operation.check(result_of(reply := await replies.get()), id):
+                raise BenchError(f"Wrong reply: {reply}")
+            latencies.append(perf_counter() - begin)
+
+    async def measure(running: Running, seconds: float) -> Sample:
+        assert running.sign
+        async with replace(running, token="").connect() as caller:
+            for count in (in_flight, in_flight + round(seconds * TOKENS_A_SECOND)):
+                # Signed beforehand, since that costs more than a call does.
+                tokens, latencies = [running.sign() for _ in range(count)], list[float]()
+                with measuring(running.meter, latencies) as sample:
+                    await asyncio.gather(
+                        *(work(caller, tokens, latencies) for _ in range(in_flight))
+                    )
+        return sample
 
     return measure
 

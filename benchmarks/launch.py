@@ -5,7 +5,7 @@ import os
 import shutil
 import ssl
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,9 +14,11 @@ from typing import IO
 
 import trustme
 
+from benchmarks import sources
 from benchmarks.issuer import issuer
 from benchmarks.servers.events import TOKEN
 from mcpwire._bench.caller import Caller, network_link
+from mcpwire._bench.http import HttpLink
 from mcpwire._bench.link import BenchError
 from mcpwire._bench.meter import Meter
 from mcpwire._bench.process import HOST, free_port, last_words, listening, url_of
@@ -61,6 +63,8 @@ class Setup:
     redis: bool = False
     publisher: bool = False
     """A second process on the same Redis announces the changes."""
+    connections: int = 0
+    """How many the workload holds open, where the machine may not allow that."""
     session_idle_seconds: int = 0
     """0 leaves the default."""
     events: bool = False
@@ -91,10 +95,12 @@ def streams_on_request(server: str, transport: str) -> bool:
 
 
 def missing(server: str, setup: Setup) -> str:
-    """The outside program that this server needs and the machine lacks, if any."""
+    """What this server needs and the machine lacks, if anything."""
     if server == "typescript" and not (NODE and (NODE_MODULES / "@modelcontextprotocol").exists()):
         return "the TypeScript SDK (run scripts/install-peers)"
-    return "redis-server" if setup.redis and not shutil.which("redis-server") else ""
+    if setup.redis and not shutil.which("redis-server"):
+        return "redis-server"
+    return sources.lacking(setup.connections)
 
 
 def command(server: str, transport: str, port: int = 0, extension: str = "") -> list[str]:
@@ -143,6 +149,8 @@ class Running:
     receiver_tls: ssl.SSLContext | None = None
     """Holds a certificate that the server trusts."""
     token: str = ""
+    sign: Callable[[], str] | None = None
+    """Makes another token that the server accepts."""
 
     @property
     def url(self) -> str:
@@ -156,6 +164,8 @@ class Running:
     def caller(self) -> Caller:
         headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
         link = network_link(self.transport, self.url, headers)
+        if self.setup.connections > sources.PORTS_AN_ADDRESS:
+            link = HttpLink(sources.SpreadAddress(self.url, headers))
         return Caller(link, stateless=self.transport == "http")
 
     @asynccontextmanager
@@ -206,9 +216,10 @@ async def launch(server: str, transport: str, setup: Setup) -> AsyncIterator[Run
             async def start(arguments: list[str], port: int) -> None:
                 pids.append(await stack.enter_async_context(listening(arguments, port, log, env)))
 
-            publisher_port, tls, token = 0, None, ""
+            publisher_port, tls, token, sign = 0, None, "", None
             if setup.jwt:
-                env["BENCH_JWKS_URL"], token = await stack.enter_async_context(issuer(log))
+                env["BENCH_JWKS_URL"], sign = await stack.enter_async_context(issuer(log))
+                token = sign()
             if setup.webhooks:
                 token = TOKEN
                 authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -228,7 +239,7 @@ async def launch(server: str, transport: str, setup: Setup) -> AsyncIterator[Run
             port = free_port()
             await start(command(server, transport, port, setup.extension), port)
             running = Running(
-                server, transport, setup, Meter(), log, port, publisher_port, token=token
+                server, transport, setup, Meter(), log, port, publisher_port, token=token, sign=sign
             )
             async with running.connect() as caller:  # an answer shows that any worker is up
                 await caller.request("tools/list", {})

@@ -1,143 +1,203 @@
-"""Rewrites the figures of docs/benchmarks.md, between its `<!-- figures: NAME -->` marks."""
+"""Rewrites the figures of the docs, between their `<!-- figures: NAME -->` marks."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import targets
 from benchmarks.launch import SERVERS, TRANSPORTS, VARIANTS
-from benchmarks.workloads import EVENT_WORKLOADS, NETWORK, PAIR, TASK_WORKLOADS
-from mcpwire._bench.results import Report, Result
+from benchmarks.workloads import EVENT_WORKLOADS, EVERYWHERE, NETWORK, PAIR, TASK_WORKLOADS
+from mcpwire._bench.results import Report, Result, number
+
+Block = Callable[[Report], str]
+Column = tuple[str, str, str]  # heading, server, figure
 
 BLOCK = re.compile(r"(<!-- figures: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+PAGES = ("docs/benchmarks.md", "README.md")
 SAVED, EVENTS_SAVED = "benchmarks/results.json", "benchmarks/events.json"
 TASKS_SAVED = "benchmarks/tasks.json"
-HEADINGS = {
-    "per_second": "A second",
-    "p50_ms": "p50 ms",
-    "p95_ms": "p95 ms",
-    "p99_ms": "p99 ms",
-    "cpu_us": "CPU µs",
-    "resident_mib": "Resident MiB",
-    "subscriber_kib": "KiB a subscriber",
-    "growth_mib": "Growth MiB",
-    "operations": "Notices heard",
-    "polls": "Polls a task",
-}
-LATENCY = ("p50_ms", "p95_ms", "p99_ms")
-CALLS = ("echo-1", "echo-32", "echo-256", "sync", "payload-10k", "payload-1m", "progress")
-REQUESTS = (*CALLS, "list-10", "list-1000", "read", "connect")
-PEERS = [name for name in SERVERS if name not in VARIANTS]
+NOT_MEASURED = "Not measured in this run.\n"
+UNSHOWN_FIGURES = ("operations", "generator_cpu_us")
+FRAMEWORKS = [name for name in SERVERS if name not in (*VARIANTS, "floor")]
+# For each row, its workload, its transport and what one operation is.
+WORK = [
+    ("echo-32", "stdio", "An async tool returns its 100-byte argument"),
+    ("echo-32", "http", "The same"),
+    ("sync", "stdio", "The same as a plain function, which Python runs in a thread"),
+    ("model", "http", "A nested model with five items in, and one out"),
+    ("jwt", "http", "An echo with an RS256 JWT that the client reuses"),
+    ("jwt-new", "http", "An echo with a JWT that the server has not seen"),
+    ("mounted", "http", "An echo in a Starlette app, on plain uvicorn"),
+    ("echo-32", "http-session", "An echo, with the session in memory"),
+    ("session-redis", "http-session", "An echo, with the session on Redis, whose CPU counts"),
+    ("progress", "http", "An echo that reports progress three times"),
+    ("read", "http", "`resources/read` of 1 KiB"),
+    ("list-1000", "http", "`tools/list` of 1,000 tools, one at a time"),
+    ("payload-1m", "http", "An echo of 1 MiB, one at a time"),
+]
+PUSH = [
+    *(("push-1000", transport) for transport in NETWORK),
+    *((f"push-{count}", "http") for count in (10_000, 19_000, 50_000)),
+    ("redis-10000", "http"),
+]
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int) -> str:
-    """The first `labels` columns are text, and the rest are numbers."""
-    if not (rows := list(rows)):
-        return "Not measured in this run.\n"
+    """The first `labels` columns are text. A row with no figure in the others is left out."""
+    if not (rows := [row for row in rows if set(row[labels:]) != {"-"}]):
+        return NOT_MEASURED
     rule = ["---"] * labels + ["--:"] * (len(header) - labels)
-    lines = ("| " + " | ".join(row) + " |\n" for row in (header, rule, *rows))
-    return "".join(lines).replace("*", r"\*")
+    lines = ("| " + " | ".join(map(_escaped, row)) + " |\n" for row in (header, rule, *rows))
+    return "".join(lines)
 
 
-def _select(report: Report, workloads: Sequence[str], servers: Iterable[str]) -> list[Result]:
-    found = (report.find(w, t, s) for w in workloads for t in TRANSPORTS for s in servers)
-    return [result for result in found if result.samples or result.error]
+def _escaped(text: str) -> str:
+    """A failure's reason comes from a server, and must stay text in its cell."""
+    return re.sub(r"([*|<\[\\])", r"\\\1", " ".join(text.split()))
 
 
-def listing(
-    workloads: Sequence[str],
-    figures: Sequence[str],
-    servers: Sequence[str] = PEERS,
-    transports: Collection[str] = TRANSPORTS,
-) -> Callable[[Report], str]:
-    """A row for each result, and a column for each figure."""
-    kept = [len(workloads) > 1, len(transports) > 1, len(servers) > 1]
-
-    def only_kept(*labels: str) -> list[str]:
-        return [label for label, keep in zip(labels, kept, strict=True) if keep]
+def _table(
+    labels: list[str], rows: dict[tuple[str, str], list[str]], columns: list[Column]
+) -> Block:
+    """`rows` has the labels for each workload and transport."""
 
     def render(report: Report) -> str:
-        header = only_kept("Workload", "Transport", "Server") + [HEADINGS[f] for f in figures]
-        rows = (
-            only_kept(f"`{result.workload}`", TRANSPORTS[result.transport], SERVERS[result.server])
-            + [result.show(f, spread=f in ("per_second", "cpu_us")) for f in figures]
-            for result in _select(report, workloads, servers)
-            if result.transport in transports
+        lines = (
+            [*texts, *(report.find(*cell, server).show(figure) for _, server, figure in columns)]
+            for cell, texts in rows.items()
         )
-        return markdown(header, rows, sum(kept))
+        return markdown([*labels, *(heading for heading, *_ in columns)], lines, len(labels))
 
     return render
 
 
-def comparison(
-    workloads: Sequence[str], figure: str, servers: Sequence[str] = PEERS
-) -> Callable[[Report], str]:
-    """One figure, with a column for each server."""
+def _each(servers: Iterable[str], figure: str = "cpu_us", unit: str = "") -> list[Column]:
+    return [(f"{SERVERS[server]} {unit}".strip(), server, figure) for server in servers]
 
+
+def _transports(report: Report) -> str:
+    def row(transport: str) -> list[str]:
+        alone, busy = (report.find(name, transport, "mcpwire") for name in ("echo-1", "echo-32"))
+        figures = map(busy.show, ("per_second", "p99_ms", "cpu_us"))
+        return [TRANSPORTS[transport], alone.show("p50_ms"), *figures]
+
+    header = ["Transport", "One call, ms", "Calls a second", "p99 ms", "CPU µs"]
+    return markdown(header, map(row, EVERYWHERE), 1)
+
+
+def _start(report: Report) -> str:
+    results = [report.find("cold-start", "stdio", server) for server in FRAMEWORKS]
+    rows = (
+        [title, *(result.show(figure) for result in results)]
+        for title, figure in (("Time, ms", "p50_ms"), ("Resident MiB", "resident_mib"))
+    )
+    return markdown(["", *(SERVERS[server] for server in FRAMEWORKS)], rows, 1)
+
+
+def _clients(report: Report) -> str:
+    rows = (
+        [TRANSPORTS[transport]]
+        + [
+            report.find(f"client-{c}", transport, "mcpwire").show("cpu_us")
+            for c in ("mcpwire", "sdk")
+        ]
+        for transport in ("stdio", "http", "sse")
+    )
+    return markdown(["Transport", "mcpwire", "Python SDK"], rows, 1)
+
+
+def _misses(goals: list[targets.Target]) -> Block:
     def render(report: Report) -> str:
-        cells = dict.fromkeys(
-            (r.workload, r.transport) for r in _select(report, workloads, servers)
+        if not (rows := targets.rows(goals, report)):
+            return NOT_MEASURED
+        missed = [row for row in rows if row[-1] == "missed"]
+        lines = (
+            f"- {title} is {value}, for a goal of {goal}.\n" for title, goal, value, _ in missed
         )
-        rows = (
-            [f"`{workload}`", TRANSPORTS[transport]]
-            + [report.find(workload, transport, s).show(figure, spread=True) for s in servers]
-            for workload, transport in cells
-        )
-        return markdown(["Workload", "Transport", *(SERVERS[s] for s in servers)], rows, 2)
+        count = f"Of the {len(rows)} targets that this run measured, it reached"
+        if not missed:
+            return f"{count} all.\n"
+        return f"{count} {len(rows) - len(missed)}. The rest:\n\n{''.join(lines)}"
 
     return render
+
+
+def _headline(report: Report) -> str:
+    """A sentence for the README."""
+    parts = [
+        f"{number(estimate.value)} times {where}"
+        for target, where in (
+            (targets.STDIO, "on stdio"),
+            (targets.HTTP, "on stateless HTTP"),
+            (targets.SESSION, "in an HTTP session"),
+        )
+        if (estimate := target.estimate(report))
+    ]
+    if not parts:
+        return NOT_MEASURED
+    text = (
+        f"For an echo call, the official Python SDK spends mcpwire's server CPU {', '.join(parts)}."
+    )
+    if push := targets.PUSH.estimate(report):
+        text += f"\nFor a notice to 1,000 listeners it spends {number(push.value)} times as much."
+    return f"{text}\n"
 
 
 def _run(report: Report) -> str:
     machine = "{processor}, {cores} cores, {memory}, {system}".format_map(report.hardware)
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
-    rows = [["Date", report.date[:10]], ["Machine", machine], ["Versions", versions]]
-    rows += [
-        ["Failed", f"`{r.workload}`, {r.transport}, {r.server}: {' '.join(r.error.split())}"]
+    lines = [f"`{report.command}` on {report.date[:10]}: {machine}. Versions: {versions}."]
+    lines += [
+        _escaped(f"Failed: {r.workload}, {r.transport}, {r.server}: {r.error}")
         for r in report.results
         if r.error
     ]
-    return markdown(["Command", f"`{report.command}`"], rows, 2)
+    return "\n".join(lines) + "\n"
 
 
-_PUSH = [f"push-{count}" for count in (1, 100, 1000, 10_000)]
-_REDIS = [name.replace("push", "redis") for name in _PUSH]
-_OURS = ["mcpwire"]
-BLOCKS: dict[str, Callable[[Report], str]] = {
+def _extension(workloads: list[str], goals: list[targets.Target]) -> Block:
+    table = _table(
+        ["Workload"],
+        {(name, "http"): [f"`{name}`"] for name in workloads},
+        _each(PAIR, "per_second", "a second") + _each(PAIR, unit="CPU µs"),
+    )
+    return lambda report: f"{table(report)}\n{_misses(goals)(report)}"
+
+
+BLOCKS: dict[str, Block] = {
+    "headline": _headline,
+    "speed": lambda report: markdown(targets.HEADER, targets.rows(targets.HEADLINE, report), 2),
+    "transports": _transports,
+    "work": _table(
+        ["Workload", "Transport", "One operation"],
+        {(name, on): [f"`{name}`", TRANSPORTS[on], text] for name, on, text in WORK},
+        _each(FRAMEWORKS),
+    ),
+    "start": _start,
+    "push": _table(
+        ["Workload", "Transport"],
+        {(name, on): [f"`{name}`", TRANSPORTS[on]] for name, on in PUSH},
+        [
+            ("CPU µs", "mcpwire", "cpu_us"),
+            ("p99 ms", "mcpwire", "p99_ms"),
+            *_each(FRAMEWORKS, "subscriber_kib", "KiB"),
+        ],
+    ),
+    "asgi": _table(
+        ["Transport"],
+        {("echo-32", on): [TRANSPORTS[on]] for on in ("http", "websocket")},
+        _each(["mcpwire", *VARIANTS, "floor"]),
+    ),
+    "clients": _clients,
+    "misses": _misses([t for t in targets.SPEED + targets.SCALE if t not in targets.HEADLINE]),
     "run": _run,
-    "speed": lambda report: markdown(targets.HEADER, targets.rows(targets.SPEED, report), 2),
-    "scale": lambda report: markdown(targets.HEADER, targets.rows(targets.SCALE, report), 2),
-    "transports": listing(["echo-1", "echo-32"], ("per_second", *LATENCY, "cpu_us"), _OURS),
-    "echo": listing(["echo-32"], ("per_second", *LATENCY, "cpu_us", "resident_mib")),
-    "cpu": comparison(REQUESTS, "cpu_us"),
-    "rate": listing(["rate-200", "rate-2000"], LATENCY),
-    "start": listing(["cold-start"], ("p50_ms", "resident_mib")),
-    "push-cpu": comparison(_PUSH, "cpu_us"),
-    "push-memory": comparison(_PUSH[2:], "subscriber_kib"),
-    "push-latency": listing(_PUSH + _REDIS, ("per_second", "p50_ms", "p99_ms", "cpu_us"), _OURS),
-    "stalled": listing(["stalled"], ("operations", "growth_mib"), _OURS),
-    "size": listing(["size-1m", "size-10m"], ("p50_ms", "cpu_us", "growth_mib")),
-    "asgi": listing(
-        ["echo-32"], ("per_second", "p99_ms", "cpu_us"), ["mcpwire", "floor", *VARIANTS], NETWORK
-    ),
-    "clients": listing(["client-mcpwire", "client-sdk"], ("per_second", "p50_ms", "cpu_us"), _OURS),
 }
-EVENT_BLOCKS: dict[str, Callable[[Report], str]] = {
-    "events-run": _run,
-    "events": listing(EVENT_WORKLOADS, ("per_second", "cpu_us", "subscriber_kib"), PAIR, ["http"]),
-    "events-targets": lambda report: markdown(
-        targets.HEADER, targets.rows(targets.EVENTS, report), 2
-    ),
+RUNS: dict[str, dict[str, Block]] = {
+    SAVED: BLOCKS,
+    EVENTS_SAVED: {"events": _extension(EVENT_WORKLOADS, targets.EVENTS), "events-run": _run},
+    TASKS_SAVED: {"tasks": _extension(TASK_WORKLOADS, targets.TASKS), "tasks-run": _run},
 }
-TASK_BLOCKS: dict[str, Callable[[Report], str]] = {
-    "tasks-run": _run,
-    "tasks": listing(TASK_WORKLOADS, ("per_second", "cpu_us", "polls"), PAIR, ["http"]),
-    "tasks-targets": lambda report: markdown(
-        targets.HEADER, targets.rows(targets.TASKS, report), 2
-    ),
-}
-RUNS = {SAVED: BLOCKS, EVENTS_SAVED: EVENT_BLOCKS, TASKS_SAVED: TASK_BLOCKS}
 _APART = dict.fromkeys(EVENT_WORKLOADS, EVENTS_SAVED) | dict.fromkeys(TASK_WORKLOADS, TASKS_SAVED)
 
 
@@ -146,15 +206,21 @@ def fill(text: str, report: Report, saved: str = SAVED) -> str:
 
     def block(mark: re.Match[str]) -> str:
         render = RUNS[saved].get(mark[2])
-        return f"{mark[1]}\n{render(report)}\n{mark[3]}" if render else mark[0]
+        return f"{mark[1]}{render(report)}{mark[3]}" if render else mark[0]
 
     return BLOCK.sub(block, text)
 
 
+def _slim(result: Result) -> Result:
+    samples = [{k: v for k, v in s.items() if k not in UNSHOWN_FIGURES} for s in result.samples]
+    return replace(result, samples=samples)
+
+
 def publish(report: Report, root: Path) -> None:
-    page = root / "docs/benchmarks.md"
     for saved in RUNS:
-        if results := [r for r in report.results if _APART.get(r.workload, SAVED) == saved]:
-            part = replace(report, results=results)
-            page.write_text(fill(page.read_text("utf-8"), part, saved), "utf-8")
-            (root / saved).write_text(part.dumps())
+        if results := [_slim(r) for r in report.results if _APART.get(r.workload, SAVED) == saved]:
+            stored = replace(report, results=results).dumps()
+            (root / saved).write_text(stored)
+            # Read back, so that the pages show the figures as they were rounded for storing.
+            for page in (root / name for name in PAGES):
+                page.write_text(fill(page.read_text("utf-8"), Report.loads(stored), saved), "utf-8")

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from benchmarks.launch import TRANSPORTS
+from benchmarks.launch import SERVERS, TRANSPORTS
+from benchmarks.ratios import Estimate, ratio
 from mcpwire._bench.results import Report, number
 
 Key = tuple[str, str, str]  # workload, transport, server
@@ -22,25 +23,34 @@ class Target:
     def keys(self) -> list[Key]:
         return [self.top, self.bottom] if self.bottom else [self.top]
 
+    def estimate(self, report: Report) -> Estimate | None:
+        """Nothing if the run did not include it, or failed at it."""
+        top = report.find(*self.top)
+        if self.bottom:
+            return ratio(top, report.find(*self.bottom), self.figure)
+        return None if (value := top.median(self.figure)) is None else Estimate(value)
+
     def row(self, report: Report) -> list[str] | None:
         """Title, goal, value and verdict. Nothing if the run did not include it."""
-        results = [report.find(*key) for key in self.keys]
         unit = "x" if self.bottom else ""
         goal = f"{'at most' if self.at_most else 'at least'} {self.bound:g}{unit}"
-        if any(result.error for result in results):
+        if any(report.find(*key).error for key in self.keys):
             return [self.title, goal, "failed", "missed"]
-        values = [value for each in results if (value := each.median(self.figure)) is not None]
-        if len(values) < len(results):
+        if not (estimate := self.estimate(report)):
             return None
-        value = values[0] / values[1] if self.bottom else values[0]
+        value, interval = estimate
+        measured = number(value) + unit
+        if interval:
+            measured += " ({} to {})".format(*map(number, interval))
         reached = value <= self.bound if self.at_most else value >= self.bound
-        return [self.title, goal, number(value) + unit, "reached" if reached else "missed"]
+        return [self.title, goal, measured, "reached" if reached else "missed"]
 
 
 def _ahead(transport: str, bound: float, peer: str = "sdk") -> Target:
-    name = "Python SDK" if peer == "sdk" else "TypeScript SDK"
     keys = ("echo-32", transport, peer), ("echo-32", transport, "mcpwire")
-    return Target(f"Call on {TRANSPORTS[transport]}: {name} / mcpwire", "cpu_us", *keys, bound)
+    return Target(
+        f"Call on {TRANSPORTS[transport]}: {SERVERS[peer]} / mcpwire", "cpu_us", *keys, bound
+    )
 
 
 def _grows(title: str, figure: str, top: str, bottom: str, transport: str, bound: float) -> Target:
@@ -60,13 +70,31 @@ def _beside_fastmcp(title: str, figure: str, workload: str, bound: float = 1) ->
     return Target(f"{title}: FastMCP / mcpwire", figure, theirs, ours, bound)
 
 
-SPEED = [
-    _ahead("stdio", 40),
-    _ahead("stdio", 1, "typescript"),
-    _ahead("stdio-stateless", 40),
-    _ahead("http", 5.5),
-    _ahead("http-session", 5.5),
-    _ahead("sse", 7),
+def _no_slower(workload: str, transport: str, peer: str, theirs: str = "") -> Target:
+    keys = (theirs or workload, transport, peer), (workload, transport, "mcpwire")
+    title = f"`{workload}` on {TRANSPORTS[transport]}: {SERVERS[peer]} / mcpwire"
+    return Target(title, "cpu_us", *keys, 1)
+
+
+def _client(transport: str) -> Target:
+    keys = ("client-sdk", transport, "mcpwire"), ("client-mcpwire", transport, "mcpwire")
+    return Target(f"Client on {TRANSPORTS[transport]}: Python SDK / mcpwire", "cpu_us", *keys, 1)
+
+
+STDIO, HTTP, SESSION = _ahead("stdio", 45), _ahead("http", 11), _ahead("http-session", 12)
+PUSH = Target(
+    "Notice to 1,000 HTTP listeners: Python SDK / mcpwire",
+    "cpu_us",
+    ("push-1000", "http", "sdk"),
+    ("push-1000", "http", "mcpwire"),
+    12,
+)
+# The two sides of each of these are measured back to back, in many rounds.
+HEADLINE = [
+    STDIO,
+    HTTP,
+    SESSION,
+    _ahead("sse", 12),
     Target(
         "Call on WebSocket: mcpwire / floor",
         "cpu_us",
@@ -75,13 +103,8 @@ SPEED = [
         1.5,
         at_most=True,
     ),
-    Target(
-        "Delivery to 1,000 HTTP listeners: Python SDK / mcpwire",
-        "cpu_us",
-        ("push-1000", "http", "sdk"),
-        ("push-1000", "http", "mcpwire"),
-        6,
-    ),
+    _grows("Call of a plain `def` / `async def`", "cpu_us", "sync", "echo-32", "stdio", 2),
+    PUSH,
     Target(
         "Time to the first list on stdio: Python SDK / mcpwire",
         "p50_ms",
@@ -91,11 +114,36 @@ SPEED = [
     ),
 ]
 
+_PEERS = ("sdk", "fastmcp", "typescript")
+REAL_WORK = [
+    *(
+        _no_slower(workload, transport, peer)
+        for workload, transports in (
+            ("jwt", ["http"]),
+            ("jwt-new", ["http"]),
+            ("model", ["stdio", "http"]),
+            ("list-1000", ["http"]),
+            ("payload-1m", ["stdio", "http", "http-session"]),
+        )
+        for transport in transports
+        for peer in _PEERS
+    ),
+    *(_no_slower("mounted", "http", peer) for peer in ("sdk", "fastmcp")),
+    # The peers keep their sessions in memory.
+    *(_no_slower("session-redis", "http-session", peer, "echo-32") for peer in _PEERS),
+    *map(_client, ("stdio", "http", "sse")),
+]
+SPEED = [*HEADLINE, _ahead("stdio", 1, "typescript"), _ahead("stdio-stateless", 40), *REAL_WORK]
+
 # The bounds on "flat" and "linear" leave room for noise and for caches that a big case outgrows.
 # A cost that is really linear or quadratic in their place would show as 10x or 100x.
 _PAIR, _NETWORK = ("websocket", "http"), ("websocket", "http", "http-session", "sse")
 SCALE = [
-    *(_under("KiB for each of 10,000", "subscriber_kib", "push-10000", t, 50) for t in _PAIR),
+    *(
+        _under(f"KiB for each of {count:,}", "subscriber_kib", f"push-{count}", "http", 12)
+        for count in (1000, 10_000, 19_000, 50_000)
+    ),
+    _under("KiB for each of 10,000", "subscriber_kib", "push-10000", "websocket", 50),
     *(
         _grows("CPU a delivery, 10,000 / 1,000", "cpu_us", "push-10000", "push-1000", t, 1.5)
         for t in _PAIR

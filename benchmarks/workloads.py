@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from benchmarks import calls, clients, events, push, servers, tasks
+from benchmarks import calls, clients, events, push, servers, targets, tasks
 from benchmarks.calls import Measure, echo, repeat
 from benchmarks.launch import VARIANTS, Setup, speaks
+from benchmarks.listeners import Hold, standing
 
 NETWORK = ("websocket", "http", "http-session", "sse")
 EVERYWHERE = ("stdio", *NETWORK)
@@ -16,6 +17,7 @@ FRAMEWORKS = (*PYTHON, "typescript")
 WITH_FLOOR = (*FRAMEWORKS, "floor")
 # No peer's high-level server answers `resources/subscribe`, so they push on stateless HTTP only.
 LISTENERS = {"http": WITH_FLOOR, "websocket": ("mcpwire", "floor")}
+_HEADLINE = {key for target in targets.HEADLINE for key in target.keys}
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,17 @@ class Workload:
     """Runs after the rest, whose memory figures it would otherwise raise."""
     fresh: bool = False
     """Needs a new process for each repeat."""
+    hold: Hold | None = None
+    """Keeps a process and its subscribers for all the turns, and measures in place of `measure`."""
+    apart: bool = False
+    """Takes turns with no other workload."""
     repeats: int = 3
+    launches: int = 5
+    """A headline's turns are spread over so many processes of each server."""
+    rounds: int = 8
+    """How many turns each of those has."""
+    full: tuple[str, ...] = ("http",)
+    """The transports that --full measures, besides what a target compares."""
 
 
 class Cell(NamedTuple):
@@ -43,20 +55,37 @@ class Cell(NamedTuple):
     def key(self) -> tuple[str, str, str]:
         return self.workload.name, self.transport, self.server
 
+    @property
+    def headline(self) -> bool:
+        return self.key in _HEADLINE
+
+    @property
+    def relaunches(self) -> bool:
+        """A start-up is a new process in itself."""
+        return self.headline and self.workload.measure is not calls.cold_start
+
+    @property
+    def repeats(self) -> int:
+        workload = self.workload
+        return workload.launches * workload.rounds if self.headline else workload.repeats
+
 
 def _push(count: int, transports: tuple[str, ...], *, redis: bool = False) -> Workload:
-    instead = {} if redis else dict(LISTENERS)
-    if count > 1024 and not redis:  # where the two Python peers start to refuse listeners
+    instead = {} if redis or count > 10_000 else dict(LISTENERS)
+    many = count >= 1000
+    if count > 1024 and instead:  # where the two Python peers start to refuse listeners
         instead["http"] = ("mcpwire", "typescript", "floor")
     return Workload(
         f"{'redis' if redis else 'push'}-{count}",
         push.fan_out(count),
         OURS,
         transports,
-        Setup(redis=redis, publisher=redis),
+        Setup(redis=redis, publisher=redis, connections=count if many else 0),
         instead,
         late=True,
-        fresh=count >= 1000,
+        hold=standing(count) if many else None,
+        rounds=4,
+        full=NETWORK if count == 1000 else ("http",),
     )
 
 
@@ -80,18 +109,19 @@ _MANY_TOOLS = Setup(tools=1000)
 _STEPS = echo(tool="steps", progress=servers.STEPS)
 
 WORKLOADS = [
-    Workload("echo-1", repeat(echo(), 1)),
+    Workload("echo-1", repeat(echo(), 1), full=EVERYWHERE),
     Workload(
         "echo-32",
         repeat(echo(), 32),
         (*WITH_FLOOR, *VARIANTS),
         (*EVERYWHERE, "stdio-stateless"),
-        repeats=15,
+        repeats=5,
+        full=(*EVERYWHERE, "stdio-stateless"),
     ),
     Workload("echo-256", repeat(echo(), 256), late=True),
     Workload("rate-200", calls.paced(200)),
     Workload("rate-2000", calls.paced(2000), ("mcpwire", "floor")),
-    Workload("sync", repeat(echo(tool="echo_sync"), 32), FRAMEWORKS),
+    Workload("sync", repeat(echo(tool="echo_sync"), 32), FRAMEWORKS, full=("stdio", "http")),
     Workload("payload-10k", repeat(echo(10 << 10), 32)),
     Workload("payload-1m", repeat(echo(1 << 20), 1), late=True),
     Workload("progress", repeat(_STEPS, 32), FRAMEWORKS, setup=Setup(stream=True)),
@@ -106,17 +136,28 @@ WORKLOADS = [
     ),
     Workload("read", repeat(calls.read(), 32), FRAMEWORKS),
     Workload("jwt", repeat(echo(), 32), FRAMEWORKS, _STREAMABLE, Setup(jwt=True)),
+    Workload("jwt-new", calls.with_new_tokens(32), FRAMEWORKS, ("http",), Setup(jwt=True)),
     Workload(
         "model", repeat(calls.place_order(), 32), FRAMEWORKS, ("stdio", "http"), Setup(models=True)
     ),
     Workload("mounted", repeat(echo(), 32), PYTHON, _STREAMABLE, Setup(mounted=True)),
     Workload("session-redis", repeat(echo(), 32), OURS, ("http-session",), Setup(redis=True)),
     Workload("connect", calls.connect, transports=NETWORK, late=True),
-    Workload("cold-start", calls.cold_start, transports=("stdio",)),
+    Workload(
+        "cold-start",
+        calls.cold_start,
+        transports=("stdio",),
+        apart=True,
+        launches=11,
+        rounds=1,
+        full=("stdio",),
+    ),
     _push(1, EVERYWHERE),
     _push(100, NETWORK),
     _push(1000, NETWORK),
     _push(10_000, _SCALE),
+    _push(19_000, ("http",)),  # about the most where a process may have 20,000 open files
+    _push(50_000, ("http",)),
     *(_push(count, ("http",), redis=True) for count in (1, 100, 1000, 10_000)),
     Workload(
         "stalled",
@@ -165,8 +206,23 @@ CELLS = [
     if speaks(server, transport)
 ]
 
-# The workloads of each extension are run and published apart from the rest.
-FULL = [cell for cell in CELLS if not cell.workload.setup.extension]
+_COMPARED = {key for target in targets.SPEED + targets.SCALE for key in target.keys}
+_BESIDE_THE_FLOOR = ("echo-32", "cold-start", "push-100", "push-1000")
+
+
+def _in_full(cell: Cell) -> bool:
+    workload, transport, server = cell
+    if cell.key in _COMPARED:
+        return True
+    # The workloads of each extension are run and published apart from the rest.
+    if workload.setup.extension or transport not in workload.full:
+        return False
+    if server in VARIANTS:
+        return transport in _SCALE
+    return server != "floor" or workload.name in _BESIDE_THE_FLOOR
+
+
+FULL = [cell for cell in CELLS if _in_full(cell)]
 EVENT_WORKLOADS = [workload.name for workload in WORKLOADS if workload.setup.events]
 TASK_WORKLOADS = [workload.name for workload in WORKLOADS if workload.setup.tasks]
 

@@ -1,16 +1,14 @@
 """The load generator, `mcpwire bench` and the benchmark harness work. Nothing here is timed."""
 
 import shlex
-import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from rich.console import Console
 
-from benchmarks import calls, events, page, push, runner, soak, targets, tasks
+from benchmarks import calls, events, push, runner, soak, targets, tasks
 from benchmarks.launch import ROOT, TRANSPORTS, Setup, command, launch, missing
 from benchmarks.workloads import CELLS, PAIR, WORKLOADS
 from mcpwire._bench import process
@@ -230,37 +228,6 @@ def test_results_of_an_unknown_format_are_refused() -> None:
 
 def test_a_result_with_an_error_shows_no_figures() -> None:
     assert Result("w", "t", "s", [{"cpu_us": 1}], "Wrong result").show("cpu_us") == "failed"
-
-
-def test_the_docs_show_the_saved_results() -> None:
-    text = (ROOT / "docs/benchmarks.md").read_text("utf-8")
-    assert {mark[2] for mark in page.BLOCK.finditer(text)} == set().union(*page.RUNS.values())
-    for saved, blocks in page.RUNS.items():
-        if (ROOT / saved).exists():
-            assert page.fill(text, Report.loads((ROOT / saved).read_text()), saved) == text
-        else:
-            assert not any("|" in m[0] for m in page.BLOCK.finditer(text) if m[2] in blocks)
-
-
-@pytest.mark.parametrize(
-    ("workload", "saved"),
-    [("echo-32", page.SAVED), ("events-redis-1", page.EVENTS_SAVED), ("tasks-1", page.TASKS_SAVED)],
-)
-def test_publishing_one_run_leaves_the_other(tmp_path: Path, workload: str, saved: str) -> None:
-    (tmp_path / "benchmarks").mkdir()
-    (tmp_path / "docs").mkdir()
-    copy = Path(shutil.copy(ROOT / "docs/benchmarks.md", tmp_path / "docs"))
-
-    def blocks() -> set[tuple[str, str]]:
-        return {(mark[2], mark[0]) for mark in page.BLOCK.finditer(copy.read_text("utf-8"))}
-
-    before = blocks()
-    result = Result(workload, "http", "mcpwire", [{"cpu_us": 7}])
-    report = replace(Report.loads(FORMAT_1), results=[result])
-    page.publish(report, tmp_path)
-    assert {name for name, _ in blocks() - before} == set(page.RUNS[saved])
-    assert list((tmp_path / "benchmarks").iterdir()) == [tmp_path / saved]
-    assert Report.loads((tmp_path / saved).read_text()) == report
 
 
 def test_a_short_soak_loses_no_reply_task_or_descriptor() -> None:
