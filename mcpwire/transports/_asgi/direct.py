@@ -39,6 +39,7 @@ def config(app: App, runtimes: Runtimes, path: str, **options: Any) -> uvicorn.C
         return Connection(site)
 
     async def sweep() -> None:
+        site.heads.forget()
         for each in connections(getattr(site, "state", None)):
             each.sweep()
 

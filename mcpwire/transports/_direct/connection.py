@@ -12,6 +12,7 @@ from mcpwire.transports._direct.head import ChunkedBody, Head, body_length
 from mcpwire.transports._direct.request import Request
 from mcpwire.transports._direct.site import Site, header_lines
 from mcpwire.transports._direct.unusual import Lent, Unusual
+from mcpwire.transports._direct.usual import Usual
 from mcpwire.transports._http import Response, sending
 
 # An idle connection outlasts a proxy's own limit, so that the proxy never reuses it just as this
@@ -19,28 +20,26 @@ from mcpwire.transports._http import Response, sending
 SWEEP_SECONDS, IDLE_SWEEPS = 10, 8
 # The most that is read before it is wanted, give or take one read.
 _AHEAD_BYTES = 64 * 1024
-_METHODS = {b"POST": "POST", b"GET": "GET", b"DELETE": "DELETE"}
 
 
 class Connection(asyncio.Protocol):
     transport: asyncio.Transport
     address: str
-    keep_alive = True
-    drained: "asyncio.Future[None] | None" = None
-    # From its head until it has been both read and answered.
-    request: Request | Unusual | None = None
-    _lent: Lent | None = None
-    # One that has come only in part.
-    _head: Head | None = None
-    _timer: asyncio.TimerHandle | None = None
-    _is_paused = _is_refused = False
-    # Whether its last request went to uvicorn's protocol.
-    has_passed_on = False
 
     def __init__(self, site: Site) -> None:
-        self.site = site
-        self.loop = asyncio.get_running_loop()
+        self.site, self.loop = site, asyncio.get_running_loop()
+        self.keep_alive = True
+        self.drained: asyncio.Future[None] | None = None
+        # From its head until it has been both read and answered.
+        self.request: Request | Unusual | None = None
+        # Whether its last request went to uvicorn's protocol.
+        self.has_passed_on = False
+        self._lent: Lent | None = None
         self._unread, self._at = b"", 0
+        # One that has come only in part.
+        self._head: Head | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._is_paused = self._is_refused = False
         self._idle_sweeps = 0
 
     def connection_made(self, transport: Any) -> None:
@@ -87,16 +86,23 @@ class Connection(asyncio.Protocol):
     def _read(self) -> None:
         if not self._unread or self.transport.is_closing():
             return
-        if (request := self.request) is None:
-            if self.drained is None:
+        if (request := self.request) is not None:
+            if request.arriving:
+                self._read_body(request)
+        elif self.drained is None:
+            if self._head is None and (known := self.site.heads.recall(self._unread, self._at)):
+                usual, length, end = known
+                self._start(usual, {**usual.headers, b"content-length": length}, int(length), end)
+            else:
                 self._read_head()
-        elif request.arriving:
-            self._took(request.feed(self._unread, self._at))
-            if request.is_answered and not request.arriving:
-                self.request = None
-                self.read_soon()
         if self._unread or self._is_paused:
             self._pause(len(self._unread) - self._at > _AHEAD_BYTES and self._head is None)
+
+    def _read_body(self, request: Request | Unusual) -> None:
+        self._took(request.feed(self._unread, self._at))
+        if request.is_answered and not request.arriving:
+            self.request = None
+            self.read_soon()
 
     def _took(self, end: int) -> None:
         if end < len(self._unread):
@@ -116,7 +122,12 @@ class Connection(asyncio.Protocol):
             if self._head is not None:
                 self._head = None
                 self._stop_timer()
-            self._start(head, data, start)
+            end, headers = start + head.size, _http.joined(head.fields)
+            if (usual := self.site.heads.usual(head, headers)) is None:
+                self._pass_on(head, headers, data[start:end], end)
+            else:
+                self.site.heads.remember(data[start:end], usual)
+                self._start(usual, headers, body_length(headers), end)
         elif len(data) - start > limits.max_header_bytes:
             self.refuse_head()
         else:
@@ -128,41 +139,16 @@ class Connection(asyncio.Protocol):
                 )
                 self._timer = self.loop.call_later(limits.body_timeout, self._refuse, slow)
 
-    def _start(self, head: Head, data: bytes, start: int) -> None:
-        end, headers = start + head.size, _http.joined(head.fields)
-        if (usual := self._usual(head, headers)) is None:
-            self._pass_on(head, headers, data[start:end], end)
-            return
-        self.request = request = Request(self, *usual, headers)
-        self.keep_alive, self.has_passed_on = head.keep_alive, False
-        if len(headers) != len(head.fields):
-            request.fields = head.fields
-        length = body_length(headers)
-        if length <= UNCOUNTED and end + length <= len(data):
-            request.small_body = data[end : end + length]
+    def _start(self, usual: Usual, headers: dict[bytes, bytes], length: int, end: int) -> None:
+        self.request = request = Request(self, usual, headers)
+        self.keep_alive, self.has_passed_on = usual.keep_alive, False
+        if length <= UNCOUNTED and end + length <= len(self._unread):
+            request.small_body = self._unread[end : end + length]
             end += length
         else:
             request.arriving = length
         self._took(end)
-        request.start()
-
-    def _usual(
-        self, head: Head, headers: dict[bytes, bytes]
-    ) -> tuple[str, bytes, str, bytes] | None:
-        """Its method, URL, suffix and query, if this driver takes it."""
-        method = _METHODS.get(head.method)
-        if method is None or head.version != "1.1" or head.is_malformed:
-            return None
-        if b"transfer-encoding" in headers or b"expect" in headers:
-            return None
-        # An offer of HTTP/2, such as Java's client makes, may be ignored.
-        if head.upgrades and headers.get(b"upgrade", b"").lower() != b"h2c":
-            return None
-        route = self.site.route(head.url)
-        # sse-starlette opens the stream of HTTP+SSE.
-        if route is None or (method == "GET" and route[0] == "/sse"):
-            return None
-        return method, head.url, *route
+        request.step()
 
     def _pass_on(self, head: Head, headers: dict[bytes, bytes], raw: bytes, end: int) -> None:
         length, chunked = 0, None

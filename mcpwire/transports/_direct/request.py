@@ -14,6 +14,7 @@ from mcpwire.errors import MCPError
 from mcpwire.transports import _http
 from mcpwire.transports._direct.gathering import Gathering
 from mcpwire.transports._direct.site import Scope, Wire, header_lines
+from mcpwire.transports._direct.usual import Usual
 from mcpwire.transports._http import HeaderList, HttpRequest, Location, Response, Stream, sending
 from mcpwire.transports._http.sending import PIECE
 
@@ -36,36 +37,27 @@ def _done_on(loop: asyncio.AbstractEventLoop) -> "asyncio.Future[None]":
 
 class Request(HttpRequest):
     is_own = True
-    # Whether some of the answer has been written, and whether all has.
-    started = is_answered = False
-    # How many bytes of its body have yet to be taken from the connection.
-    arriving = 0
-    # With its headers in order, where a name comes twice.
-    fields: HeaderList | None = None
     _gone = False
-    # The work, until it has a task of its own.
-    _steps: Coroutine[Any, None, None] | None = None
     _body: "_Body | None" = None
     _on_hangup: tuple[Callable[[], object], ...] = ()
     _pieces = 0
     _out: Gathering
     _done: "asyncio.Future[None]"
 
-    def __init__(
-        self, wire: Wire, method: str, url: bytes, suffix: str, query: bytes, headers: Any
-    ) -> None:
-        self._wire, self._url, self.address = wire, url, wire.address
-        self.method, self.suffix, self.query, self.headers = method, suffix, query, headers
+    def __init__(self, wire: Wire, usual: Usual, headers: dict[bytes, bytes]) -> None:
+        self._wire, self._usual, self.address = wire, usual, wire.address
+        self.method, self.suffix, self.query = usual.method, usual.suffix, usual.query
+        self.headers = headers
         self.cleanups = []
+        # Whether some of the answer has been written, and whether all has.
+        self.started = self.is_answered = False
+        # How many bytes of its body have yet to be taken from the connection.
+        self.arriving = 0
+        # The work, until it has a task of its own.
+        self._steps: Coroutine[Any, None, None] | None = self._serve()
 
-    # A task would be a tenth of a quick call's cost, so the work is stepped by hand until the rules
-    # say that they need one.
-
-    def start(self) -> None:
-        self._steps = self._serve()
-        self._step()
-
-    def _step(self, _: object = None) -> None:
+    def step(self, _: object = None) -> None:
+        """A task would be a tenth of a quick call's cost, so there is none until one is needed."""
         assert self._steps is not None
         try:
             awaited = self._steps.send(None)
@@ -73,14 +65,14 @@ class Request(HttpRequest):
             self._steps = None
             return
         if awaited is None:
-            self._wire.loop.call_soon(self._step)
+            self._wire.loop.call_soon(self.step)
         elif awaited is _WANTS_A_TASK:
             task, tasks = self._wire.loop.create_task(self._steps), self._wire.site.state.tasks
             self._steps = None
             tasks.add(task)
             task.add_done_callback(tasks.discard, context=self._wire.site.context)
         else:
-            awaited.add_done_callback(self._step)
+            awaited.add_done_callback(self.step)
 
     @types.coroutine
     def enter_task(self) -> Generator[object, None, None]:
@@ -121,7 +113,7 @@ class Request(HttpRequest):
     @functools.cached_property
     def scope(self) -> Scope:  # type: ignore[override]
         """Made only for the few who ask, such as a handler that reads `ctx.request`."""
-        transport, path = self._wire.transport, self._url.partition(b"?")[0].partition(b"#")[0]
+        transport, path = self._wire.transport, self._usual.path
         client, server = map(transport.get_extra_info, ("peername", "sockname"))
         scope = {
             "type": "http",
@@ -135,7 +127,7 @@ class Request(HttpRequest):
             "path": path.decode(),
             "raw_path": path,
             "query_string": self.query,
-            "headers": self.fields or [*self.headers.items()],
+            "headers": self._usual.fields or [*self.headers.items()],
             "state": {},
             MARK: True,
         }
@@ -146,8 +138,6 @@ class Request(HttpRequest):
         return Location(self.scope["scheme"] in ("https", "wss"), "", self.scope["path"])
 
     async def body(self, limits: Limits) -> bytes:
-        if not self.arriving:
-            return self.small_body or b""
         if self._gone:
             raise _http.ClientGone
         self._body = body = _Body(self, limits)

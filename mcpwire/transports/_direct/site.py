@@ -7,9 +7,8 @@ from collections.abc import Callable, MutableMapping
 from http import HTTPStatus
 from typing import Any, Protocol, TypeAlias
 
-from httptools import HttpParserInvalidURLError, parse_url
-
 from mcpwire._runtime.runtime import Runtimes
+from mcpwire.transports._direct.usual import Heads
 from mcpwire.transports._http import HeaderList
 from mcpwire.transports._network import Rules, routes
 
@@ -36,25 +35,11 @@ class Site:
         self.trust_proxy = trust_proxy
         # Each request starts from these variables, whatever the one before it has set.
         self.context = contextvars.copy_context()
-        self._suffixes = {
-            each.encode(): suffix
-            for exact, suffix in routes(path, runtimes.settings).items()
-            for each in (exact, exact + "/")
-            if each.isascii() and "%" not in each
-        }
+        self.heads = Heads(
+            routes(path, runtimes.settings), runtimes.settings.limits.max_header_bytes
+        )
         self._dated: HeaderList = ()
         self._openings: dict[int, bytes] = {}
-
-    def route(self, url: bytes) -> tuple[str, bytes] | None:
-        """The suffix and the query, if it is one of the rules' routes, plainly spelt."""
-        if (suffix := self._suffixes.get(url)) is not None:
-            return suffix, b""
-        try:
-            parts = parse_url(url)
-        except HttpParserInvalidURLError:
-            return None
-        suffix = self._suffixes.get(parts.path) if url.startswith(b"/") else None
-        return None if suffix is None else (suffix, parts.query or b"")
 
     def opening(self, status: int) -> bytes:
         """A response's status line and date."""

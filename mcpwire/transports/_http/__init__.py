@@ -232,7 +232,9 @@ class Bodies:
         may_exceed = len(length) >= self._digits and length.isdigit()
         if may_exceed and (len(length) > 18 or int(length) > limit):
             raise too_large(limit)
-        if (body := request.small_body) is None:
+        # Let go of, since a stream's request may last for days.
+        body, request.small_body = request.small_body, None
+        if body is None:
             await request.enter_task()
             task = asyncio.current_task(self._loop)
             assert task is not None
