@@ -1,5 +1,6 @@
 """What a client can follow: a resource's URI, or a list, named by its notification's method."""
 
+import functools
 import re
 from collections.abc import Sequence
 from urllib.parse import unquote
@@ -58,6 +59,21 @@ def _unescaped(text: str, kept: re.Pattern[str]) -> str:
 
 
 def notice(topic: str, subscription: RequestId | None, parents: Sequence[str] = ()) -> bytes:
+    if subscription is None:
+        return _notice(topic, None, parents)
+    before, after = _around_the_id(topic)
+    return before + framing.encode(subscription) + after
+
+
+@functools.lru_cache(maxsize=16)
+def _around_the_id(topic: str) -> tuple[bytes, bytes]:
+    """The notices of one change differ in nothing else."""
+    key = b'"%b":' % SUBSCRIPTION_KEY.encode()
+    before, _, after = _notice(topic, 0, ()).partition(key + b"0")
+    return before + key, after
+
+
+def _notice(topic: str, subscription: RequestId | None, parents: Sequence[str]) -> bytes:
     params: Object = {} if subscription is None else {"_meta": {SUBSCRIPTION_KEY: subscription}}
     if parents and subscription is None:
         params["_meta"] = {PARENTS_KEY: parents}

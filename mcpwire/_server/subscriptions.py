@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
 
 from mcpwire._protocol import framing, tasks, topics
 from mcpwire._protocol.codes import Refusal, bad_params, over_limit
@@ -58,9 +59,12 @@ class _ListenAdmission(Admission):
         self.call = request.channel.call
         self._ending = ending
 
+    def silence(self) -> None:
+        self.session.runtime.hub.remove_all(self.feed)
+
     def end(self, why: Refusal) -> None:
         """In good order, since its client may have a newer token to come back with."""
-        self.session.runtime.hub.remove_all(self.feed)
+        self.silence()
         if not self._ending.done():
             self._ending.set_result(None)
 
@@ -112,51 +116,71 @@ async def _follow(hub: Hub, feed: Feed, followed: Iterable[str]) -> None:
         outbox.feeds[feed] = None
 
 
-async def listen(handlers: Handlers, pushes: bool, request: Request) -> Object:
-    runtime, channel, wanted = request.runtime, request.channel, request.params.get("notifications")
-    session, call, outbox = channel.session, channel.call, channel.outbox
+def _stays_open(request: Request) -> bool:
+    return not (request.runtime.closing or request.channel.session.input_ended)
+
+
+def _wanted_uris(request: Request) -> list[Any]:
+    wanted = request.params.get("notifications")
     uris = (wanted.get("resourceSubscriptions") or []) if type(wanted) is dict else None
-    if type(wanted) is not dict or type(uris) is not list:
+    if type(uris) is not list:
         rule = 'must be an object, and its "resourceSubscriptions" a list'
         raise bad_params(f'"notifications" {rule}')
-    if isinstance(channel, Check):
-        return await channel.answer(handlers, request, uris)
-    if not outbox.streams:
-        raise bad_params("subscriptions/listen needs a client that accepts text/event-stream")
-    task_ids = _task_ids(request, wanted) if handlers.follow_tasks else []
-    weight = max(1, len(uris) + len(task_ids))
-    _check_room(request, weight)
-    uris = [*dict.fromkeys(map(checked_uri, uris))] if handlers.subscribable else []
+    return uris
+
+
+async def _acknowledge(
+    handlers: Handlers, pushes: bool, request: Request, feed: Feed, task_ids: list[str]
+) -> "Callable[[asyncio.Future[None]], Awaitable[None]] | None":
+    """Follows what the caller may, and says so. Returns what tells of its tasks, if it has any."""
+    wanted, outbox = request.params["notifications"], feed.outbox
+    uris = (
+        [*dict.fromkeys(map(checked_uri, _wanted_uris(request)))] if handlers.subscribable else []
+    )
     offered = [*handlers.lists, *handlers.extension_lists]
     lists = [kind for kind in offered if pushes and wanted.get(f"{kind}ListChanged")]
     agreed: Object = {f"{kind}ListChanged": True for kind in lists}
     if uris:
         agreed["resourceSubscriptions"] = uris
+    admitted = await _admitted(handlers, request, uris)
+    followed = {topics.key_of(uri): uri for uri in admitted}.values()
+    tell_of_tasks = None
+    if task_ids and pushes and handlers.follow_tasks:
+        agreed["taskIds"], tell_of_tasks = await handlers.follow_tasks(request, task_ids)
+    if pushes and _stays_open(request):
+        list_topics = [STATELESS_LIST_TOPICS[kind] for kind in lists]
+        await _follow(request.runtime.hub, feed, [*followed, *list_topics])
+    outbox.send(framing.notification(ACKNOWLEDGED, {**_tag(feed), "notifications": agreed}))
+    return tell_of_tasks
 
-    def stays_open() -> bool:
-        return pushes and not (runtime.closing or session.input_ended)
 
-    list_topics = [STATELESS_LIST_TOPICS[kind] for kind in lists]
-    tag = {"_meta": {SUBSCRIPTION_KEY: call.id}}
-    feed = Feed(outbox, call.id)
+def _tag(feed: Feed) -> Object:
+    return {"_meta": {SUBSCRIPTION_KEY: feed.subscription}}
+
+
+async def listen(handlers: Handlers, pushes: bool, request: Request) -> Object:
+    """Each listener keeps this frame, so what only its opening needs is in `_acknowledge`."""
+    runtime, channel, uris = request.runtime, request.channel, _wanted_uris(request)
+    if isinstance(channel, Check):
+        return await channel.answer(handlers, request, uris)
+    session, outbox = channel.session, channel.outbox
+    if not outbox.streams:
+        raise bad_params("subscriptions/listen needs a client that accepts text/event-stream")
+    task_ids = _task_ids(request, request.params["notifications"]) if handlers.follow_tasks else []
+    weight = max(1, len(uris) + len(task_ids))
+    _check_room(request, weight)
+    feed = Feed(outbox, channel.call.id)
     ending: asyncio.Future[None] = runtime.loop.create_future()
     admission = _ListenAdmission(request, feed, ending)
     session.listens += 1
     session.listened_uris += weight
     try:
-        admitted = await _admitted(handlers, request, uris)
-        followed = {topics.key_of(uri): uri for uri in admitted}.values()
-        tell_of_tasks = None
-        if task_ids and pushes and handlers.follow_tasks:
-            agreed["taskIds"], tell_of_tasks = await handlers.follow_tasks(request, task_ids)
-        if stays_open():
-            await _follow(runtime.hub, feed, [*followed, *list_topics])
-        outbox.send(framing.notification(ACKNOWLEDGED, {**tag, "notifications": agreed}))
-        if stays_open():
+        tell_of_tasks = await _acknowledge(handlers, pushes, request, feed, task_ids)
+        if pushes and _stays_open(request):
             runtime.listens[ending] = session
             runtime.rechecks.hold(admission)
             # A cancellation silences the feed at once, a turn before this task hears of it.
-            call.on_finish = lambda: runtime.hub.remove_all(feed)
+            channel.call.on_finish = admission.silence
             await (ending if tell_of_tasks is None else tell_of_tasks(ending))
             runtime.hub.fan_out()
             for notice in feed.take(0):
@@ -166,5 +190,5 @@ async def listen(handlers: Handlers, pushes: bool, request: Request) -> Object:
         session.listened_uris -= weight
         runtime.listens.pop(ending, None)
         runtime.rechecks.release(admission)
-        runtime.hub.remove_all(feed)
-    return tag
+        admission.silence()
+    return _tag(feed)

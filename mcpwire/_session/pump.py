@@ -1,6 +1,7 @@
 """The loop that writes an outbox to its connection."""
 
 import asyncio
+import contextvars
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
@@ -14,6 +15,8 @@ from mcpwire._session.settings import Limits
 Write: TypeAlias = Callable[[list[bytes]], Awaitable[None]]
 
 _DROPPED = "Dropped a peer that read nothing for send_timeout (%g s)"
+# Checks are spread over so many moments, so that keep-alives do not all go out at once.
+_GROUPS = 32
 
 
 def _between_checks(limits: Limits) -> float:
@@ -26,6 +29,21 @@ class Pumps:
     def __init__(self, on_stall: Callable[[], None]) -> None:
         self.running: set[Pump] = set()
         self.on_stall = on_stall
+        self._due: dict[float, set[Pump]] = {}
+
+    def check_later(self, pump: "Pump", delay: float) -> "set[Pump]":
+        """Returns the group that shares its timer. One for each would be 0.7 KiB a subscriber."""
+        loop, step = asyncio.get_running_loop(), delay / _GROUPS
+        when = (loop.time() + delay) // step * step
+        if (group := self._due.get(when)) is None:
+            group = self._due[when] = set()
+            loop.call_at(when, self._check, when, context=contextvars.Context())
+        group.add(pump)
+        return group
+
+    def _check(self, when: float) -> None:
+        for pump in list(self._due.pop(when)):
+            pump.check()
 
 
 class Pump:
@@ -50,7 +68,7 @@ class Pump:
         self._among = among or Pumps(lambda: None)
         self._loop = asyncio.get_running_loop()
         self._deadline = asyncio.timeout(None)
-        self._timer: asyncio.TimerHandle | None = None
+        self._group: set[Pump] | None = None
         self._keepalive_due = False
         # Whether the last check found a write that had made no progress since the check before.
         self._stalled = False
@@ -68,7 +86,7 @@ class Pump:
         outbox, loop = self.outbox, self._loop
         outbox.reader = self._reader
         self._among.running.add(self)
-        self._check()
+        self.check()
         try:
             async with self._deadline:
                 while not self.stopped:
@@ -101,8 +119,9 @@ class Pump:
         self.outbox.writing, self.outbox.reader = 0, Outbox.reader
         self.outbox.recount()
         self._among.running.discard(self)
-        if self._timer is not None:
-            self._timer.cancel()
+        if self._group is not None:
+            self._group.discard(self)
+            self._group = None
         # Told here, as the kernel or the ASGI server may be the first to give up on it.
         if self._stalled and self._limits is not None:
             self._among.on_stall()
@@ -120,8 +139,8 @@ class Pump:
     def _quiet(self) -> float:
         return time.monotonic() - max(self._active_at, self._moved_at)
 
-    def _check(self) -> None:
-        # One timer for the connection's life costs less than one for each write.
+    def check(self) -> None:
+        """Runs at intervals, which costs less than a timer for each write."""
         if (limits := self._limits) is None:
             return
         writing, delay = self.writing, _between_checks(limits)
@@ -137,4 +156,4 @@ class Pump:
         if idle and not self.outbox.has_heartbeats:
             self._keepalive_due = True
             self.outbox.wake()
-        self._timer = self._loop.call_later(delay, self._check)
+        self._group = self._among.check_later(self, delay)

@@ -27,14 +27,6 @@ _FAILED = Response(
 )
 
 
-@functools.lru_cache(maxsize=1)
-def _done_on(loop: asyncio.AbstractEventLoop) -> "asyncio.Future[None]":
-    """Stands for a write that did not have to wait, and costs less than a coroutine."""
-    done: asyncio.Future[None] = loop.create_future()
-    done.set_result(None)
-    return done
-
-
 class Request(HttpRequest):
     is_own = True
     _gone = False
@@ -42,7 +34,6 @@ class Request(HttpRequest):
     _on_hangup: tuple[Callable[[], object], ...] = ()
     _pieces = 0
     _out: Gathering
-    _done: "asyncio.Future[None]"
 
     def __init__(self, wire: Wire, usual: Usual, headers: dict[bytes, bytes]) -> None:
         self._wire, self._usual, self.address = wire, usual, wire.address
@@ -86,8 +77,7 @@ class Request(HttpRequest):
                 self._respond(answer)
             elif isinstance(answer, Stream):
                 await self.enter_task()
-                headers = sending.stream_headers(answer, self._wire.site.runtimes.settings.limits)
-                self._begin(200, headers, b"transfer-encoding: chunked\r\n")
+                self._begin_stream(answer)
                 if await answer.produce(self._write_events):
                     self._end(b"0\r\n\r\n")
                 else:
@@ -216,15 +206,19 @@ class Request(HttpRequest):
 
     def _begin(self, status: int, headers: HeaderList, framing: bytes = b"") -> None:
         wire, lines = self._wire, self._last_lines(headers)
-        self.started, self._out, self._done = True, Gathering(wire.transport), _done_on(wire.loop)
+        self.started, self._out = True, Gathering(wire.transport)
         self._out.write(b"%b%b%b\r\n" % (wire.site.opening(status), lines, framing))
+
+    def _begin_stream(self, stream: Stream) -> None:
+        headers = sending.stream_headers(stream, self._wire.site.runtimes.settings.limits)
+        self._begin(200, headers, b"transfer-encoding: chunked\r\n")
 
     def _write_events(self, events: bytes) -> Awaitable[None]:
         events = events or _http.KEEPALIVE
         if self._wire.drained is not None or self._gone or len(events) > PIECE:
             return self._write_slowly(events)
         self._out.write(b"%x\r\n%b\r\n" % (len(events), events))
-        return self._done
+        return _http.NO_WAIT
 
     async def _write_slowly(self, events: bytes) -> None:
         for start in range(0, len(events), PIECE):

@@ -41,6 +41,14 @@ class ClientGone(Exception):
     pass
 
 
+class _NoWait:
+    __await__: Any = ().__iter__
+
+
+# Costs less than a coroutine that does nothing.
+NO_WAIT: Awaitable[None] = _NoWait()
+
+
 class Location(NamedTuple):
     secure: bool
     # The prefix that a proxy or an outer app has taken, and the rest of the path.
@@ -76,7 +84,7 @@ class HttpRequest(Source, ABC):
 
     def enter_task(self) -> Awaitable[None]:
         """A driver may start with no task. Await this before a timeout, Redis or users' code."""
-        return _no_wait()
+        return NO_WAIT
 
     @property
     def lasting(self) -> bool:  # type: ignore[override]
@@ -98,10 +106,6 @@ class HttpRequest(Source, ABC):
         """The endpoint's path as the client sees it, proxy prefix included."""
         _, root, path = self.location()
         return root.rstrip("/") + path.rstrip("/").removesuffix(self.suffix)
-
-
-async def _no_wait() -> None:
-    pass
 
 
 def joined(fields: HeaderList) -> dict[bytes, bytes]:

@@ -1,9 +1,10 @@
 """Streamable HTTP, in its stateless form and its session form, on one endpoint."""
 
 import asyncio
+import functools
 import itertools
 import types
-from collections.abc import Generator
+from collections.abc import Awaitable, Generator
 from typing import Any
 
 from mcpwire._backends.bus import NodeGone, Op
@@ -33,6 +34,10 @@ _FORWARDED = object()
 def _next_turn() -> Generator[None, None, None]:
     """What `asyncio.sleep(0)` does, without two more coroutines."""
     yield
+
+
+def _as_events(write: _http.WriteEvents, batch: list[bytes]) -> Awaitable[None]:
+    return write(_http.events(batch))
 
 
 def _header_revision(headers: Headers, runtime: Runtime) -> revisions.Revision:
@@ -164,28 +169,34 @@ class Exchange(Outbox):
     def _stream(self, replay: Replay | None, name: str) -> Stream:
         limits, pumps = self.session.limits, self.session.runtime.pumps
         self._pump = pump = Pump(self, limits, pumps, self.request)
-        log = None if replay is None or (self.closed and not self.messages) else replay.open(name)
+        # No refusal can follow, and a listener would keep it for days.
+        self.request.message = None
+        if replay is None or (self.closed and not self.messages):
+            # With no closures, since each listener keeps what is made here.
+            self.request.cleanups.append(self._drop_pump)
+            return Stream(self._produce, self.headers)
+        log = replay.open(name)
 
         async def produce(write: _http.WriteEvents) -> bool:
-            if replay is None or log is None:
-                if not self._gone:
-                    await pump.run(lambda batch: write(_http.events(batch)))
-            else:
-                log.pump = pump
-                if self.session.revision.primed_streams:
-                    await write(priming_event(f"{name}.0"))
-                if not (self._gone or self._hung_up):
-                    await pump.run(lambda batch: write(replay.append(log, batch)))
+            log.pump = pump
+            if self.session.revision.primed_streams:
+                await write(priming_event(f"{name}.0"))
+            if not (self._gone or self._hung_up):
+                await pump.run(lambda batch: write(replay.append(log, batch)))
             return not pump.broken
 
-        def finish() -> None:
-            # Without this cycle, the exchange is freed at once.
-            self._pump = None
-            if replay is not None and log is not None:
-                replay.end(log)
-
-        self.request.cleanups.append(finish)
+        self.request.cleanups += (lambda: replay.end(log), self._drop_pump)
         return Stream(produce, self.headers, then=lambda: self._outlive(replay, log))
+
+    async def _produce(self, write: _http.WriteEvents) -> bool:
+        assert self._pump is not None
+        if not self._gone:
+            await self._pump.run(functools.partial(_as_events, write))
+        return not self._pump.broken
+
+    def _drop_pump(self) -> None:
+        # Without this cycle, the exchange is freed at once.
+        self._pump = None
 
     async def _outlive(self, replay: Replay | None, log: StreamLog | None) -> None:
         """In a session a disconnect cancels nothing, and the client may come back for the rest."""
