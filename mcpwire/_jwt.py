@@ -91,14 +91,13 @@ class Keys:
         return time.monotonic() - self._tried_at < self._cache_seconds
 
     async def _verify(self, token: str) -> tuple[Object, Object]:
-        try:
-            header = jwt.get_unverified_header(token)
-        except jwt.PyJWTError:
-            advice = "An issuer may give an opaque token to a client that names no audience"
-            raise Refused("it is not a signed JWT", advice) from None
         if self._are_fresh():
+            # PyJWT would decode the other parts too, which is slow, and `_claims` does that.
+            header = _header_of(token.partition(".")[0] + "..")
             with contextlib.suppress(_UnknownKey):
                 return header, self._claims(token, header)
+        # From the whole token, since one that is broken is not worth a fetch.
+        header = _header_of(token)
         await asyncio.shield(self._refresh())
         if self._keys is None:
             raise unavailable("The keys that sign access tokens could not be fetched")
@@ -175,6 +174,14 @@ def _signing_keys(published: Any) -> Iterator[jwt.PyJWK]:
         except (jwt.PyJWTError, ValueError, TypeError):
             # One key that cannot be read must not take the others with it.
             return
+
+
+def _header_of(token: str) -> Object:
+    try:
+        return jwt.get_unverified_header(token)
+    except jwt.PyJWTError:
+        advice = "An issuer may give an opaque token to a client that names no audience"
+        raise Refused("it is not a signed JWT", advice) from None
 
 
 def _stated_issuer(token: str) -> object:

@@ -238,6 +238,15 @@ async def test_a_change_to_one_requests_claims_does_not_reach_the_next(issuer):
         access.claims["team"].clear()
 
 
+@pytest.mark.parametrize("key", ["old", "new"])
+async def test_a_good_header_on_a_broken_token_is_refused_with_no_fetch(issuer, key):
+    await well_known(verifier := issuer.verifier(), sign())
+    header, claims, signature = sign(key).split(".")
+    for token in (header, f"{header}.{claims}", f"{header}.a.{signature}", f"{header}.{claims}.a"):
+        assert await verifier.verify_token(token) is None
+    assert issuer.fetches == 1
+
+
 async def test_unknown_keys_do_not_flood_the_issuer(issuer):
     verifier, started = issuer.verifier(refetch_seconds=0.2), time.monotonic()
     for _ in range(2):
