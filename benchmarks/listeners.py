@@ -12,6 +12,8 @@ Hold = Callable[[Running], AbstractAsyncContextManager[Measure]]
 """Prepares a process of its own, and yields what measures a turn on it."""
 
 JIT_DELIVERIES = 10_000  # V8 needs about so many to reach its speed
+# In fewer, whether one collection of garbage falls in the turn decides a Python peer's figure.
+TURN_DELIVERIES = 3000
 
 
 def standing(count: int) -> Hold:
@@ -29,7 +31,7 @@ def standing(count: int) -> Hold:
                     await rounds.run(publisher, 0, at_least=max(1, warm_up))
                 rounds.latencies.clear()
                 with measuring(running.meter, rounds.latencies) as sample:
-                    await rounds.run(publisher, seconds, at_least=1)
+                    await rounds.run(publisher, seconds, at_least=-(-TURN_DELIVERIES // count))
             if first:
                 sample["subscriber_kib"] = (sample["resident_mib"] - before) * 1024 / count
             first = False

@@ -84,7 +84,7 @@ def _push(count: int, transports: tuple[str, ...], *, redis: bool = False) -> Wo
         instead,
         late=True,
         hold=standing(count) if many else None,
-        rounds=4,
+        rounds=3,
         full=NETWORK if count == 1000 else ("http",),
     )
 
