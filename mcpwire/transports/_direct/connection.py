@@ -8,6 +8,7 @@ from mcpwire._protocol.codes import Refusal, over_limit
 from mcpwire._runtime import open_files
 from mcpwire._session.budget import UNCOUNTED
 from mcpwire.transports import _http
+from mcpwire.transports._direct.gathering import Gathering
 from mcpwire.transports._direct.head import ChunkedBody, Head, body_length
 from mcpwire.transports._direct.request import Request
 from mcpwire.transports._direct.site import Site, header_lines
@@ -24,6 +25,7 @@ _AHEAD_BYTES = 64 * 1024
 
 class Connection(asyncio.Protocol):
     transport: asyncio.Transport
+    out: Gathering
     address: str
 
     def __init__(self, site: Site) -> None:
@@ -43,7 +45,7 @@ class Connection(asyncio.Protocol):
         self._idle_sweeps = 0
 
     def connection_made(self, transport: Any) -> None:
-        self.transport = transport
+        self.transport, self.out = transport, Gathering(transport)
         self.address = (transport.get_extra_info("sockname") or ("",))[0]
         self.site.state.connections.add(self)
         open_files.check()
@@ -91,8 +93,7 @@ class Connection(asyncio.Protocol):
                 self._read_body(request)
         elif self.drained is None:
             if self._head is None and (known := self.site.heads.recall(self._unread, self._at)):
-                usual, length, end = known
-                self._start(usual, {**usual.headers, b"content-length": length}, int(length), end)
+                self._start(*known)
             else:
                 self._read_head()
         if self._unread or self._is_paused:
@@ -165,6 +166,7 @@ class Connection(asyncio.Protocol):
         self._lent = lent = self._lent or Lent(self, self.site.new_fallback())
         self.request = request = Unusual(self, lent, length, chunked)
         self.has_passed_on = True
+        self.out.flush()
         self._took(end)
         request.start(raw)
         if lent.is_upgraded:
@@ -183,7 +185,7 @@ class Connection(asyncio.Protocol):
     def answered(self) -> None:
         self._idle_sweeps = 0
         if not self.keep_alive:
-            self.transport.close()
+            self.out.close()
         elif self.request is not None and not self.request.arriving:
             self.request = None
         if self._unread:
@@ -197,13 +199,13 @@ class Connection(asyncio.Protocol):
         if self.is_idle:
             self._idle_sweeps += 1
             if self._idle_sweeps > IDLE_SWEEPS:
-                self.transport.close()
+                self.out.close()
 
     def shutdown(self) -> None:
         """uvicorn calls this at a stop."""
         self.keep_alive = False
         if self.is_idle:
-            self.transport.close()
+            self.out.close()
         elif isinstance(self.request, Unusual):
             self._lent.protocol.shutdown()  # type: ignore[union-attr]
 
@@ -217,14 +219,12 @@ class Connection(asyncio.Protocol):
         self._stop_timer()
         if self.request is not None:
             # They were its trailers.
-            self.transport.close()
+            self.out.close()
         elif not self.transport.is_closing():
             response = Response(error.status or 400, framing.error(None, error), [_http.CLOSE])
             lines = header_lines(sending.response_headers(response))
-            self.transport.write(
-                self.site.opening(response.status) + lines + b"\r\n" + response.body
-            )
-            self._timer = self.loop.call_later(sending.LINGER_SECONDS, self.transport.close)
+            self.out.write(self.site.opening(response.status) + lines + b"\r\n" + response.body)
+            self._timer = self.loop.call_later(sending.LINGER_SECONDS, self.out.close)
 
     def _stop_timer(self) -> None:
         if self._timer is not None:

@@ -8,7 +8,10 @@ _MOST_BYTES = 64 * 1024
 
 
 class Gathering:
-    """A stream's head, events and end would each cost a call, as would each WebSocket frame."""
+    """A stream's head, events and end would each cost a call, as would each WebSocket frame.
+
+    The calls of all sockets come together, after the work, which spares the processor's caches.
+    """
 
     __slots__ = ("_chunks", "_loop", "_size", "_transport", "_written")
 
@@ -23,7 +26,8 @@ class Gathering:
         if self._size > _MOST_BYTES:
             # Flow control must see a backlog at once.
             self.flush()
-            self._transport.write(data)
+            if not self._transport.is_closing():
+                self._transport.write(data)
             return
         if not self._chunks:
             if not self._written:

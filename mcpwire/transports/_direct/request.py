@@ -12,7 +12,6 @@ from mcpwire._session.budget import UNCOUNTED
 from mcpwire._session.settings import Limits
 from mcpwire.errors import MCPError
 from mcpwire.transports import _http
-from mcpwire.transports._direct.gathering import Gathering
 from mcpwire.transports._direct.site import Scope, Wire, header_lines
 from mcpwire.transports._direct.usual import Usual
 from mcpwire.transports._http import HeaderList, HttpRequest, Location, Response, Stream, sending
@@ -33,7 +32,6 @@ class Request(HttpRequest):
     _body: "_Body | None" = None
     _on_hangup: tuple[Callable[[], object], ...] = ()
     _pieces = 0
-    _out: Gathering
 
     def __init__(self, wire: Wire, usual: Usual, headers: dict[bytes, bytes]) -> None:
         self._wire, self._usual, self.address = wire, usual, wire.address
@@ -81,7 +79,7 @@ class Request(HttpRequest):
                 if await answer.produce(self._write_events):
                     self._end(b"0\r\n\r\n")
                 else:
-                    self._out.close()
+                    self._wire.out.close()
             else:
                 assert isinstance(answer, Response)
                 await self._respond_in_pieces(answer)
@@ -96,7 +94,7 @@ class Request(HttpRequest):
                 self._respond(_FAILED)
         finally:
             if not self.is_answered:
-                self._wire.transport.close()
+                self._wire.out.close()
             while self.cleanups:
                 self.cleanups.pop()()
 
@@ -185,9 +183,8 @@ class Request(HttpRequest):
         else:
             lines = self._last_lines(sending.response_headers(response))
         self.started = self.is_answered = True
-        if not wire.transport.is_closing():
-            wire.transport.write(b"%b%b\r\n%b" % (wire.site.opening(response.status), lines, body))
-            wire.answered()
+        wire.out.write(b"%b%b\r\n%b" % (wire.site.opening(response.status), lines, body))
+        wire.answered()
 
     async def _respond_in_pieces(self, response: Response) -> None:
         """The socket would take a whole body at once, and hold it for as long as it is unread."""
@@ -206,8 +203,8 @@ class Request(HttpRequest):
 
     def _begin(self, status: int, headers: HeaderList, framing: bytes = b"") -> None:
         wire, lines = self._wire, self._last_lines(headers)
-        self.started, self._out = True, Gathering(wire.transport)
-        self._out.write(b"%b%b%b\r\n" % (wire.site.opening(status), lines, framing))
+        self.started = True
+        wire.out.write(b"%b%b%b\r\n" % (wire.site.opening(status), lines, framing))
 
     def _begin_stream(self, stream: Stream) -> None:
         headers = sending.stream_headers(stream, self._wire.site.runtimes.settings.limits)
@@ -215,9 +212,9 @@ class Request(HttpRequest):
 
     def _write_events(self, events: bytes) -> Awaitable[None]:
         events = events or _http.KEEPALIVE
-        if self._wire.drained is not None or self._gone or len(events) > PIECE:
+        if self._wire.drained is not None or len(events) > PIECE:
             return self._write_slowly(events)
-        self._out.write(b"%x\r\n%b\r\n" % (len(events), events))
+        self._wire.out.write(b"%x\r\n%b\r\n" % (len(events), events))
         return _http.NO_WAIT
 
     async def _write_slowly(self, events: bytes) -> None:
@@ -228,16 +225,13 @@ class Request(HttpRequest):
     async def _write_piece(self, piece: bytes) -> None:
         if self._wire.drained is not None:
             await asyncio.shield(self._wire.drained)
-        if not self._wire.transport.is_closing():
-            self._out.write(piece)
-            self._pieces += 1
+        self._wire.out.write(piece)
+        self._pieces += 1
 
     def _end(self, last: bytes) -> None:
         self.is_answered = True
-        if not self._wire.transport.is_closing():
-            self._out.write(last)
-            self._out.flush()
-            self._wire.answered()
+        self._wire.out.write(last)
+        self._wire.answered()
 
 
 class _Body:

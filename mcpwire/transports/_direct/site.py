@@ -8,6 +8,7 @@ from http import HTTPStatus
 from typing import Any, Protocol, TypeAlias
 
 from mcpwire._runtime.runtime import Runtimes
+from mcpwire.transports._direct.gathering import Gathering
 from mcpwire.transports._direct.usual import Heads
 from mcpwire.transports._http import HeaderList
 from mcpwire.transports._network import Rules, routes
@@ -66,6 +67,8 @@ class Wire(Protocol):
     site: Site
     loop: asyncio.AbstractEventLoop
     transport: asyncio.Transport
+    # Writes and closes go through this.
+    out: Gathering
     # The address at which it came in.
     address: str
     # Whether another request may follow this one.

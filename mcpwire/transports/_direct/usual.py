@@ -66,13 +66,17 @@ class Heads:
                 self.forget()
             self._known[cut[0], cut[2]] = usual
 
-    def recall(self, data: bytes, start: int) -> tuple[Usual, bytes, int] | None:
-        """A known head at `start`, the length that it gives this time, and where it ends."""
+    def recall(self, data: bytes, start: int) -> tuple[Usual, dict[bytes, bytes], int, int] | None:
+        """A known head at `start`, its headers and length this time, and where it ends."""
         end = data.find(BLANK_LINE, start, start + self._longest) + 4
-        if end > 3 and len(cut := _around_length(data[start:end])) == 3:
-            usual = self._known.get((cut[0], cut[2]))
-            return None if usual is None else (usual, cut[1], end)
-        return None
+        if end < 4 or len(cut := _around_length(data[start:end])) != 3:
+            return None
+        before, length, after = cut
+        if (usual := self._known.get((before, after))) is None:
+            return None
+        if (headers := usual.headers)[b"content-length"] != length:
+            headers = {**headers, b"content-length": length}
+        return usual, headers, int(length), end
 
     def forget(self) -> None:
         """They hold tokens, which should not outlast their requests for long."""
