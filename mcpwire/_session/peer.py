@@ -91,7 +91,8 @@ class Peer:
             self.unreadable(error, outbox, data)
         else:
             is_large = len(data) > UNCOUNTED and outbox.budget
-            self.accept(message, outbox, source, Hold(size_when_parsed(data)) if is_large else None)
+            hold = Hold(size_when_parsed(data, message)) if is_large else None
+            self.accept(message, outbox, source, hold)
 
     def unreadable(self, error: MCPError, outbox: Outbox, data: bytes = b"") -> None:
         self.answered_with(error)

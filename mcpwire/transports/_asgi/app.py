@@ -40,10 +40,13 @@ class Driver:
         scope[MARK] = True
         try:
             answer = await self._rules.answer(request)
-            if isinstance(answer, Socket):
+            if type(answer) is Response and len(answer.body) <= PIECE and request.method:
+                await send(_start_of(answer))
+                await send({"type": "http.response.body", "body": answer.body})
+            elif isinstance(answer, Socket):
                 await _converse(answer, request, send)
                 return
-            if isinstance(answer, Stream):
+            elif isinstance(answer, Stream):
                 await self._stream(answer, request, send)
             elif len(answer.body) > PIECE and (runtime := self._runtimes.current()):
                 await _respond_in_pieces(answer, request, send, runtime)
@@ -65,7 +68,7 @@ class Driver:
             return send({"type": "http.response.body", "body": body, "more_body": True})
 
         limits, scope, receive = self._runtimes.settings.limits, request.scope, request.receive
-        if stream.ends_with_client:
+        if stream.stop is not None:
             from mcpwire.transports._asgi.sse_response import response_for
 
             stream.headers = [*stream.headers, sending.keepalive_header(limits)]

@@ -15,6 +15,8 @@ from mcpwire.transports._http.sending import PIECE, unsent
 
 # Where the connection cannot be seen, a slow reader shows progress only each megabyte or so.
 _PATIENCE_WHEN_BLIND = 10
+# Watching for a hang-up takes a task, and most calls that wait at all are over by then.
+_UNWATCHED_SECONDS = 0.02
 
 
 class AsgiRequest(HttpRequest):
@@ -54,7 +56,12 @@ class AsgiRequest(HttpRequest):
         return self._peeked
 
     def at_hangup(self, end: Callable[[], object]) -> None:
-        self.cleanups.append(asyncio.create_task(self._after_hangup(end)).cancel)
+        def watch() -> None:
+            self.cleanups.append(asyncio.create_task(self._after_hangup(end)).cancel)
+
+        self.cleanups.append(
+            asyncio.get_running_loop().call_later(_UNWATCHED_SECONDS, watch).cancel
+        )
 
     async def _after_hangup(self, end: Callable[[], object]) -> None:
         while (await self.receive())["type"] != "http.disconnect":

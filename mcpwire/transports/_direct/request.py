@@ -178,10 +178,12 @@ class Request(HttpRequest):
 
     def _respond(self, response: Response) -> None:
         wire, body = self._wire, response.body
-        if body and not response.headers and wire.keep_alive:
+        if response.headers or not wire.keep_alive or response.status > 202:
+            lines = self._last_lines(sending.response_headers(response))
+        elif body:
             lines = b"%b: %b\r\ncontent-length: %d\r\n" % (*response.content_type, len(body))
         else:
-            lines = self._last_lines(sending.response_headers(response))
+            lines = b"content-length: 0\r\n"
         self.started = self.is_answered = True
         wire.out.write(b"%b%b\r\n%b" % (wire.site.opening(response.status), lines, body))
         wire.answered()
@@ -207,6 +209,8 @@ class Request(HttpRequest):
         wire.out.write(b"%b%b%b\r\n" % (wire.site.opening(status), lines, framing))
 
     def _begin_stream(self, stream: Stream) -> None:
+        if stream.stop is not None:
+            self.at_hangup(stream.stop)
         headers = sending.stream_headers(stream, self._wire.site.runtimes.settings.limits)
         self._begin(200, headers, b"transfer-encoding: chunked\r\n")
 

@@ -53,8 +53,7 @@ class Heads:
         except HttpParserInvalidURLError:
             return None
         suffix = self._suffixes.get(url.path) if head.url.startswith(b"/") else None
-        # sse-starlette opens the stream of HTTP+SSE.
-        if suffix is None or (method == "GET" and suffix == "/sse"):
+        if suffix is None:
             return None
         fields = None if len(headers) == len(head.fields) else head.fields
         return Usual(method, url.path, suffix, url.query or b"", head.keep_alive, headers, fields)

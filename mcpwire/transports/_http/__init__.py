@@ -134,8 +134,8 @@ class Stream:
     produce: Callable[[WriteEvents], Awaitable[bool]]
     headers: HeaderList = ()
     then: Callable[[], Awaitable[None]] | None = None
-    # Whether the driver cancels `produce` when the client hangs up.
-    ends_with_client: bool = False
+    # If it is there, the driver calls it, or cancels `produce`, when the client hangs up.
+    stop: Callable[[], object] | None = None
 
 
 Answer: TypeAlias = Response | Stream
@@ -251,13 +251,14 @@ class Bodies:
                 raise too_slow(limits.body_timeout) from None
             finally:
                 del self._readers[task]
-            if len(body) > UNCOUNTED and request.hold is not None:
-                request.hold.resize(budget.size_when_parsed(body))
         try:
-            return framing.decode(body, limits.max_depth)
+            message = framing.decode(body, limits.max_depth)
         except MCPError as error:
             request.message = {"method": "", "id": framing.refused_id(body, error)}
             raise
+        if len(body) > UNCOUNTED and request.hold is not None:
+            request.hold.resize(budget.size_when_parsed(body, message))
+        return message
 
     async def _keep_time(self) -> None:
         while True:

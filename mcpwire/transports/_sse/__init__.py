@@ -59,7 +59,7 @@ class Sse:
         request.cleanups.append(lambda: self._streams.pop(session_id))
         request.cleanups.append(lambda: runtime.rechecks.release(admission))
         _http.at_expiry(request, session.expire)
-        return Stream(produce, ends_with_client=True)
+        return Stream(produce, stop=pump.stop)
 
     async def post(self, request: HttpRequest) -> Response:
         runtime, query = self._runtime, request.query.decode("latin-1")
