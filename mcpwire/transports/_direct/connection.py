@@ -91,12 +91,15 @@ class Connection(asyncio.Protocol):
         if (request := self.request) is not None:
             if request.arriving:
                 self._read_body(request)
+        elif self._head is not None:
+            self._read_head()
         elif self.drained is None:
-            if self._head is None and (known := self.site.heads.recall(self._unread, self._at)):
+            if known := self.site.heads.recall(self._unread, self._at):
                 self._start(*known)
             else:
                 self._read_head()
         if self._unread or self._is_paused:
+            # A head has a limit of its own, which may be higher.
             self._pause(len(self._unread) - self._at > _AHEAD_BYTES and self._head is None)
 
     def _read_body(self, request: Request | Unusual) -> None:

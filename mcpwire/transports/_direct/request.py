@@ -178,7 +178,8 @@ class Request(HttpRequest):
 
     def _respond(self, response: Response) -> None:
         wire, body = self._wire, response.body
-        if response.headers or not wire.keep_alive or response.status > 202:
+        # The two commonest are spelt out, which is much quicker.
+        if response.headers or not wire.keep_alive or response.status not in (200, 202):
             lines = self._last_lines(sending.response_headers(response))
         elif body:
             lines = b"%b: %b\r\ncontent-length: %d\r\n" % (*response.content_type, len(body))
