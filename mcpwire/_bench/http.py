@@ -199,8 +199,6 @@ class SseLink(HttpLink):
         self.post_head = b""
         await self.listen()
         while not self.post_head:
-            if not self.stream:
-                raise BenchError("The URL does not answer with an event stream.")
             await self._change()
 
     def event_received(self, event: bytes, data: bytes) -> None:
@@ -213,4 +211,6 @@ class SseLink(HttpLink):
         self._changed.set()
 
     def finished(self, connection: Connection, status: int, body: bytes) -> None:
+        if not self.post_head:
+            self.fail(f"The URL does not answer with an event stream (HTTP {status}).")
         super().finished(connection, status, body if status >= 300 else b"")

@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import functools
 import hashlib
 import math
 import re
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,7 @@ from mcpwire._cli import bench_plan
 from mcpwire._cli.options import Seconds, json_flag
 from mcpwire._cli.output import fail, plain, say
 from mcpwire._cli.talking import advice_for
-from mcpwire._cli.targets import HELP, Target, target_options
+from mcpwire._cli.targets import HELP, Target, served_target_options
 from mcpwire._client.failures import HttpStatus
 from mcpwire._protocol.framing import EncodeError
 
@@ -62,19 +61,8 @@ def _chart_file(ctx: click.Context, param: click.Parameter, path: Path | None) -
     return path
 
 
-def _keeping_headers(command: Callable[..., None]) -> Callable[..., None]:
-    """Passes them around `target_options`, which would refuse them for a Python file."""
-
-    @functools.wraps(command)
-    def run(headers: Sequence[str], **others: Any) -> None:
-        command(headers=(), given_headers=headers, **others)
-
-    return run
-
-
 @click.command(epilog=HELP)
-@_keeping_headers
-@target_options
+@served_target_options
 @click.argument("tool", required=False, metavar="[TOOL|URI]")
 @click.argument("pairs", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option(
@@ -139,7 +127,6 @@ def _keeping_headers(command: Callable[..., None]) -> Callable[..., None]:
 @json_flag
 def bench(
     target: Target,
-    given_headers: Sequence[str],
     transports: Sequence[str],
     max_errors: float,
     saved: Report | None,
@@ -160,7 +147,6 @@ def bench(
     """
     if _is_given("threshold") and not saved:
         raise click.UsageError("--threshold needs --compare")
-    target = bench_plan.with_headers(target, given_headers)
     stdio_is_named = {name.partition("-")[0] for name in transports} == {"stdio"}
     plan = _plan(bench_plan.is_command(target) or stdio_is_named, **workload)
     report = Report.begin("mcpwire bench", ["mcpwire"])

@@ -1,6 +1,5 @@
 """From the options of `mcpwire bench` to what it measures, and on which ways into the server."""
 
-import dataclasses
 import os
 import shlex
 from collections.abc import Sequence
@@ -11,9 +10,8 @@ import click
 from mcpwire._bench import ways
 from mcpwire._bench.link import BenchError
 from mcpwire._bench.plan import LIST, Audience, Named
-from mcpwire._bench.process import HOST
 from mcpwire._cli.arguments import split_pairs, typed
-from mcpwire._cli.targets import Target, _resolve
+from mcpwire._cli.targets import Target
 from mcpwire._client.oauth.sign_in import SignIn
 from mcpwire._client.options import SAVED, with_auth
 from mcpwire._protocol.framing import Object
@@ -94,16 +92,6 @@ def is_command(target: Target) -> bool:
     return not (target.file or isinstance(target.address, str))
 
 
-def with_headers(target: Target, given: Sequence[str]) -> Target:
-    """Unlike the other commands, this one also reaches a Python file over the network."""
-    if not given:
-        return target
-    if is_command(target):
-        raise click.ClickException("--header is for a URL or a Python file, not for a command")
-    checked = _resolve(f"http://{HOST}", None, given).headers
-    return dataclasses.replace(target, headers=target.headers_with(checked))
-
-
 def ways_to(target: Target) -> AbstractAsyncContextManager[list[ways.Way]]:
     if isinstance(target.address, str):
         return nullcontext(_ways_to_url(target.address, target))
@@ -134,6 +122,8 @@ def chosen(found: list[ways.Way], names: Sequence[str], among: Audience | None) 
     if among and among.is_event:
         found = ways.for_events(found)
     if among and among.count > 1:
+        if any(way.has_one_client and way.name in names for way in found):
+            raise click.UsageError("stdio has one client. To measure it, give --subscribers 1")
         found = [way for way in found if not way.has_one_client]
     if lacking := [name for name in names if name not in (way.name for way in found)]:
         offered = ", ".join(way.name for way in found)

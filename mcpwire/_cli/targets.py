@@ -14,11 +14,11 @@ from urllib.parse import urlsplit
 import click
 
 from mcpwire._cli.loading import Source, names_a_file
-from mcpwire._cli.options import config_file, together
+from mcpwire._cli.options import Decorator, config_file, together
 from mcpwire._client.config import PROJECT_FILES, Config, Target, split_command
 from mcpwire._client.document import ConfigError
 
-__all__ = ["HELP", "Target", "target_options"]
+__all__ = ["HELP", "Target", "served_target_options", "target_options"]
 
 HELP = (
     "TARGET is a URL, a Python file, a command line in quotes, or a server's name in .mcp.json, "
@@ -26,39 +26,45 @@ HELP = (
 )
 
 
-def _resolving(command: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(command)
-    def run(target: str, config: Path | None, headers: Sequence[str], **others: Any) -> None:
-        command(target=_resolve(target, config, headers), **others)
+def _target_options(*, serves_files: bool) -> Decorator:
+    takers = "a URL or a Python file" if serves_files else "a URL"
 
-    return run
+    def resolving(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def run(target: str, config: Path | None, headers: Sequence[str], **others: Any) -> None:
+            found = _find(target, config)
+            if isinstance(found.address, str):
+                _check_url(found.address)
+                found = _with_headers(found, headers)
+            elif headers and serves_files and found.file:
+                found = _with_headers(found, headers)
+            elif headers:
+                raise click.ClickException(f"--header is for {takers}, and {target} is a command")
+            command(target=found, **others)
 
+        return run
 
-# Gives a command the parameter `target`, a Target.
-target_options = together(
-    click.argument("target"),
-    config_file("Find TARGET in this host config."),
-    click.option(
+    header = click.option(
         "--header",
         "-H",
         "headers",
         multiple=True,
         metavar='"NAME: VALUE"',
-        help="Send this header to a URL. Can be repeated.",
-    ),
-    _resolving,
-)
+        help=f"Send this header to {takers}. Can be repeated.",
+    )
+    config = config_file("Find TARGET in this host config.")
+    return together(click.argument("target"), config, header, resolving)
+
+
+# Each gives a command the parameter `target`, a Target. The second is for a command that serves
+# a Python file on the network, where it can be sent headers.
+target_options = _target_options(serves_files=False)
+served_target_options = _target_options(serves_files=True)
 
 _HEADER = re.compile(r"\s*([\w!#$%&'*+.^`|~-]+)\s*[:=](.*)", re.ASCII | re.DOTALL)
 
 
-def _resolve(target: str, config: Path | None, headers: Sequence[str]) -> Target:
-    found = _find(target, config)
-    if not isinstance(found.address, str):
-        if headers:
-            raise click.ClickException(f"--header is for a URL, and {target} is a command")
-        return found
-    _check_url(found.address)
+def _with_headers(found: Target, headers: Sequence[str]) -> Target:
     merged = found.headers_with(dict(map(_header, headers)))
     for name, value in merged.items():
         if not (name + value).isascii() or not (name + value).isprintable():

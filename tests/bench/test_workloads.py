@@ -103,6 +103,12 @@ def test_the_reference_server_has_no_stateless_row():
     assert transports(rows(command, "echo", "message=hi")) == ["stdio"]
 
 
+def test_stdio_among_other_transports_needs_a_lone_subscriber():
+    both = ["--transport", "stdio", "--transport", "http"]
+    done = bench(SERVER, "edit", "id=1", "--watch", "notes://1", *both)
+    assert done.exit_code == 2 and "--subscribers 1" in done.stderr
+
+
 def test_a_file_gets_the_token_of_a_header(tmp_path):
     (guarded := tmp_path / "guarded.py").write_text(
         "from mcpwire import Server\nfrom mcpwire.auth import StaticToken\n"
@@ -113,6 +119,13 @@ def test_a_file_gets_the_token_of_a_header(tmp_path):
     done = bench(guarded)
     assert done.exit_code == 1 and "401" in done.stderr and "--header" in done.stderr
     assert "No row" not in done.stderr
+    assert "on sse: The URL does not answer with an event stream (HTTP 401)" in done.stderr
+
+
+def test_only_this_command_sends_a_header_to_a_file_and_none_to_a_command():
+    assert "--header is for a URL, and" in refusal(invoke("list", SERVER, "-H", "A: b"))
+    assert "is for a URL or a Python file, and" in refusal(bench(odd("stateless"), "-H", "A: b"))
+    assert "one line of ASCII" in refusal(bench(SERVER, "-H", "A: b\r\nC: d"))
 
 
 def test_a_file_gets_the_token_that_it_will_demand(monkeypatch):
