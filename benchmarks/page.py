@@ -126,22 +126,18 @@ def _misses(goals: list[targets.Target]) -> Block:
 def _headline(report: Report) -> str:
     """A sentence for the README."""
     parts = [
-        f"{number(estimate.value)} times {where}"
+        f"{number(estimate.value)} times as much {where}"
         for target, where in (
-            (targets.STDIO, "on stdio"),
+            (targets.STDIO, "for a call on stdio"),
             (targets.HTTP, "on stateless HTTP"),
             (targets.SESSION, "in an HTTP session"),
+            (targets.PUSH, "for a notice to 1,000 listeners"),
         )
         if (estimate := target.estimate(report))
     ]
     if not parts:
         return NOT_MEASURED
-    text = (
-        f"For an echo call, the official Python SDK spends mcpwire's server CPU {', '.join(parts)}."
-    )
-    if push := targets.PUSH.estimate(report):
-        text += f"\nFor a notice to 1,000 listeners it spends {number(push.value)} times as much."
-    return f"{text}\n"
+    return f"Beside mcpwire, the official Python SDK needs more server CPU: {', '.join(parts)}.\n"
 
 
 def _run(report: Report) -> str:

@@ -273,11 +273,40 @@ async def test_what_came_before_a_malformed_request_is_answered(both, malformed)
         assert await client.is_closed()
 
 
-async def test_an_offer_of_http2_is_ignored(both):
+@pytest.mark.parametrize("more", [{}, {"Expect": "100-continue"}])
+async def test_an_offer_of_http2_is_ignored(both, more):
     offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AA"}
     async with client_of(both[0]) as client:
-        await client.send(posted(call("echo", text="from Java"), offer) * 2)
-        assert [b"from Java" in body for _, _, body in await client.read(2)] == [True, True]
+        await client.send(posted(call("echo", text="from Java"), offer | more) * 2)
+        bodies = [body for status, _, body in await client.read(2) if status != 100]
+    assert [b"from Java" in body for body in bodies] == [True, True]
+
+
+async def test_nothing_follows_a_request_that_gives_its_length_in_two_ways(both):
+    """Older httptools takes an empty Transfer-Encoding for none."""
+    unclear = head("POST /own", {"Transfer-Encoding": "", "Content-Length": 5}) + b"first"
+    async with client_of(both[0]) as client:
+        await client.send(unclear + posted(call("echo", text="second")))
+        [(status, _, body)] = await client.read(2)
+    assert status == 400 or body == b"first"
+
+
+async def test_a_task_factory_may_wrap_each_coroutine():
+    """Sentry's does."""
+
+    async def wrapped(coroutine):
+        return await coroutine
+
+    def factory(loop, coroutine, **options):
+        return asyncio.Task(wrapped(coroutine), loop=loop, **options)
+
+    async with serving_directly(build()) as address, client_of(address) as client:
+        asyncio.get_running_loop().set_task_factory(factory)
+        try:
+            await client.send(posted(call("later", text="x" * 300 * KIB)))
+            assert [status for status, _, _ in await client.read(1)] == [200]
+        finally:
+            asyncio.get_running_loop().set_task_factory(None)
 
 
 async def test_the_body_of_an_upgrade_is_never_taken_for_a_request(both):

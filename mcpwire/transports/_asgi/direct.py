@@ -40,7 +40,7 @@ def config(app: App, runtimes: Runtimes, path: str, **options: Any) -> uvicorn.C
 
     async def sweep() -> None:
         site.heads.forget()
-        for each in connections(getattr(site, "state", None)):
+        for each in connections(site.state):
             each.sweep()
 
     site = Site(runtimes, path, trust_proxy)

@@ -9,7 +9,7 @@ from mcpwire._runtime import open_files
 from mcpwire._session.budget import UNCOUNTED
 from mcpwire.transports import _http
 from mcpwire.transports._direct.gathering import Gathering
-from mcpwire.transports._direct.head import ChunkedBody, Head, body_length
+from mcpwire.transports._direct.head import Head, body_length
 from mcpwire.transports._direct.request import Request
 from mcpwire.transports._direct.site import Site, header_lines
 from mcpwire.transports._direct.unusual import Lent, Unusual
@@ -26,7 +26,8 @@ _AHEAD_BYTES = 64 * 1024
 class Connection(asyncio.Protocol):
     transport: asyncio.Transport
     out: Gathering
-    address: str
+    server: tuple[Any, ...]
+    client: tuple[Any, ...] | None
 
     def __init__(self, site: Site) -> None:
         self.site, self.loop = site, asyncio.get_running_loop()
@@ -46,7 +47,8 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: Any) -> None:
         self.transport, self.out = transport, Gathering(transport)
-        self.address = (transport.get_extra_info("sockname") or ("",))[0]
+        self.server = transport.get_extra_info("sockname") or ("", 0)
+        self.client = transport.get_extra_info("peername")
         self.site.state.connections.add(self)
         open_files.check()
 
@@ -86,10 +88,11 @@ class Connection(asyncio.Protocol):
             self.loop.call_soon(self._read, context=self.site.context)
 
     def _read(self) -> None:
+        """Whatever keeps bytes unread here calls `read_soon` when it ends."""
         if not self._unread or self.transport.is_closing():
             return
         if (request := self.request) is not None:
-            if request.arriving:
+            if request.is_arriving:
                 self._read_body(request)
         elif self._head is not None:
             self._read_head()
@@ -104,7 +107,7 @@ class Connection(asyncio.Protocol):
 
     def _read_body(self, request: Request | Unusual) -> None:
         self._took(request.feed(self._unread, self._at))
-        if request.is_answered and not request.arriving:
+        if request.is_answered and not request.is_arriving:
             self.request = None
             self.read_soon()
 
@@ -150,33 +153,22 @@ class Connection(asyncio.Protocol):
             request.small_body = self._unread[end : end + length]
             end += length
         else:
-            request.arriving = length
+            request.expect(length)
         self._took(end)
         request.step()
 
     def _pass_on(self, head: Head, headers: dict[bytes, bytes], raw: bytes, end: int) -> None:
-        length, chunked = 0, None
-        if head.upgrades or head.is_malformed:
-            # uvicorn reads no body here, and one must never be taken for the next request.
-            has_body = (
-                b"transfer-encoding" in headers or headers.get(b"content-length", b"0") != b"0"
-            )
-            self.keep_alive = not has_body
-        elif b"transfer-encoding" in headers:
-            chunked = ChunkedBody(raw)
-        else:
-            length = body_length(headers)
         self._lent = lent = self._lent or Lent(self, self.site.new_fallback())
-        self.request = request = Unusual(self, lent, length, chunked)
+        self.request = request = Unusual(self, lent)
         self.has_passed_on = True
         self.out.flush()
         self._took(end)
-        request.start(raw)
+        request.start(head, headers, raw)
         if lent.is_upgraded:
             early, self._unread = self._unread[self._at :], b""
             if early:
                 lent.protocol.data_received(early)
-        elif request.arriving:
+        elif request.is_arriving:
             self._read()
 
     def upgrade(self, protocol: asyncio.Protocol) -> None:
@@ -189,7 +181,7 @@ class Connection(asyncio.Protocol):
         self._idle_sweeps = 0
         if not self.keep_alive:
             self.out.close()
-        elif self.request is not None and not self.request.arriving:
+        elif self.request is not None and not self.request.is_arriving:
             self.request = None
         if self._unread:
             self.read_soon()

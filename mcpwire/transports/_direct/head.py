@@ -12,6 +12,8 @@ class Head:
     url = method = b""
     version = ""
     keep_alive = upgrades = is_malformed = False
+    # As Java's client does with each request. A server may ignore that.
+    offers_http2 = False
     # How many of its bytes have been read.
     size = 0
 
@@ -45,7 +47,10 @@ class Head:
         parser, self.parser = self.parser, None
         assert parser is not None
         self.method, self.version = parser.get_method(), parser.get_http_version()
-        self.keep_alive, self.upgrades = parser.should_keep_alive(), parser.should_upgrade()
+        self.keep_alive = parser.should_keep_alive()
+        if parser.should_upgrade():
+            self.offers_http2 = self.method != b"CONNECT" and (b"upgrade", b"h2c") in self.fields
+            self.upgrades = not self.offers_http2
 
 
 def body_length(headers: dict[bytes, bytes]) -> int:

@@ -31,17 +31,17 @@ class Request(HttpRequest):
     _gone = False
     _body: "_Body | None" = None
     _on_hangup: tuple[Callable[[], object], ...] = ()
-    _pieces = 0
+    _pieces = _bytes_left = 0
 
     def __init__(self, wire: Wire, usual: Usual, headers: dict[bytes, bytes]) -> None:
-        self._wire, self._usual, self.address = wire, usual, wire.address
+        self._wire, self._usual, self.address = wire, usual, wire.server[0]
         self.method, self.suffix, self.query = usual.method, usual.suffix, usual.query
         self.headers = headers
         self.cleanups = []
         # Whether some of the answer has been written, and whether all has.
         self.started = self.is_answered = False
-        # How many bytes of its body have yet to be taken from the connection.
-        self.arriving = 0
+        # Whether some of its body has yet to be taken from the connection.
+        self.is_arriving = False
         # The work, until it has a task of its own.
         self._steps: Coroutine[Any, None, None] | None = self._serve()
 
@@ -56,7 +56,11 @@ class Request(HttpRequest):
         if awaited is None:
             self._wire.loop.call_soon(self.step)
         elif awaited is _WANTS_A_TASK:
-            task, tasks = self._wire.loop.create_task(self._steps), self._wire.site.state.tasks
+            # Not through the loop's task factory, which may await the work as if it had not begun.
+            task, tasks = (
+                asyncio.Task(self._steps, loop=self._wire.loop),
+                self._wire.site.state.tasks,
+            )
             self._steps = None
             tasks.add(task)
             task.add_done_callback(tasks.discard, context=self._wire.site.context)
@@ -101,13 +105,12 @@ class Request(HttpRequest):
     @functools.cached_property
     def scope(self) -> Scope:  # type: ignore[override]
         """Made only for the few who ask, such as a handler that reads `ctx.request`."""
-        transport, path = self._wire.transport, self._usual.path
-        client, server = map(transport.get_extra_info, ("peername", "sockname"))
+        client, server, path = self._wire.client, self._wire.server, self._usual.path
         scope = {
             "type": "http",
             "asgi": {"version": "3.0", "spec_version": "2.3"},
             "http_version": "1.1",
-            "server": server and server[:2],
+            "server": server[:2],
             "client": client and client[:2],
             "scheme": "http",
             "method": self.method,
@@ -136,13 +139,17 @@ class Request(HttpRequest):
         finally:
             self._body = None
 
+    def expect(self, length: int) -> None:
+        self._bytes_left, self.is_arriving = length, True
+
     def feed(self, data: bytes, at: int) -> int:
         """Returns how far it has taken its body. It takes none until the rules want it."""
         body = self._body
         if not self.is_answered and (body is None or body.whole.done()):
             return at
-        end = min(len(data), at + self.arriving)
-        self.arriving -= end - at
+        end = min(len(data), at + self._bytes_left)
+        self._bytes_left -= end - at
+        self.is_arriving = self._bytes_left > 0
         if body is not None:
             body.add(data[at:end])
         return end
@@ -258,5 +265,5 @@ class _Body:
             self.chunks.clear()
             self.whole.set_exception(refusal)
         else:
-            if not self._request.arriving:
+            if not self._request.is_arriving:
                 self.whole.set_result(None)

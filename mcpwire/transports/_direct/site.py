@@ -21,7 +21,8 @@ _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 
 class Site:
     # uvicorn's: its connections and tasks, which it waits for at a stop, and its `Date` header.
-    state: Any
+    # It gives this with the first connection.
+    state: Any = None
     # Makes uvicorn's own protocol for a connection.
     new_fallback: Callable[[], asyncio.Protocol]
 
@@ -69,8 +70,9 @@ class Wire(Protocol):
     transport: asyncio.Transport
     # Writes and closes go through this.
     out: Gathering
-    # The address at which it came in.
-    address: str
+    # Its two ends. The client's is unknown if that reset it at once.
+    server: tuple[Any, ...]
+    client: tuple[Any, ...] | None
     # Whether another request may follow this one.
     keep_alive: bool
     # There while the client has too much to read, and done when it has not.

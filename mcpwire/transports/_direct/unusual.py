@@ -2,16 +2,18 @@
 
 import asyncio
 import contextvars
+import re
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any, TypeAlias
 
 from mcpwire._runtime.port import MARK
 from mcpwire.transports._direct.gathering import Gathering
-from mcpwire.transports._direct.head import ChunkedBody
+from mcpwire.transports._direct.head import ChunkedBody, Head, body_length
 from mcpwire.transports._direct.site import Scope, Wire
 
 Send: TypeAlias = Callable[[MutableMapping[str, Any]], Awaitable[None]]
 
+_UPGRADE_LINE = re.compile(rb"(?i)\r\nupgrade:[^\r]*")
 # uvicorn's task for a request inherits this, which is how the app finds the request's connection.
 _PASSED: "contextvars.ContextVar[Unusual | None]" = contextvars.ContextVar("passed", default=None)
 
@@ -55,11 +57,11 @@ class Unusual:
     started = is_answered = False
     _scope: Scope | None = None
 
-    def __init__(self, wire: Wire, lent: Lent, length: int, chunked: ChunkedBody | None) -> None:
+    def __init__(self, wire: Wire, lent: Lent) -> None:
         self._wire, self._lent = wire, lent
-        self._left, self._chunked = length, chunked
-        self._context = wire.site.context.copy()
-        self._context.run(_PASSED.set, self)
+        # Its body is one of these, or neither.
+        self._bytes_left = 0
+        self._chunked: ChunkedBody | None = None
 
     @property
     def is_own(self) -> bool:
@@ -67,27 +69,40 @@ class Unusual:
         return MARK in (self._scope or ())
 
     @property
-    def arriving(self) -> bool:
-        return self._chunked.parser is not None if self._chunked else self._left > 0
+    def is_arriving(self) -> bool:
+        return self._chunked.parser is not None if self._chunked else self._bytes_left > 0
 
-    def start(self, head: bytes) -> None:
+    def start(self, head: Head, headers: dict[bytes, bytes], raw: bytes) -> None:
+        if head.offers_http2:
+            # uvicorn would drop the body.
+            raw = _UPGRADE_LINE.sub(b"", raw)
+        has_length, is_coded = b"content-length" in headers, b"transfer-encoding" in headers
+        if head.is_malformed or head.upgrades:
+            # uvicorn reads no body here, and one must never be taken for the next request.
+            ends_clearly = not (head.is_malformed or has_length or is_coded)
+        elif has_length:
+            self._bytes_left, ends_clearly = body_length(headers), not is_coded
+        else:
+            self._chunked, ends_clearly = ChunkedBody(raw) if is_coded else None, True
+        self._wire.keep_alive = head.keep_alive and ends_clearly
         self._lent.is_lent = True
-        self._context.run(self._lent.protocol.data_received, head)
-        del self._context
+        context = self._wire.site.context.copy()
+        context.run(_PASSED.set, self)
+        context.run(self._lent.protocol.data_received, raw)
 
     def feed(self, data: bytes, at: int) -> int:
         if self._lent.is_paused:
             return at
         if self._chunked is None:
-            end = min(len(data), at + self._left)
-            self._left -= end - at
+            end = min(len(data), at + self._bytes_left)
+            self._bytes_left -= end - at
         else:
             end = self._chunked.read(data, at)
             if self._chunked.loose > self._wire.site.runtimes.settings.limits.max_header_bytes:
                 self._wire.refuse_head()
                 return end
         self._lent.protocol.data_received(data[at:end])
-        self._lent.is_lent = not self.is_answered or self.arriving
+        self._lent.is_lent = not self.is_answered or self.is_arriving
         return end
 
     def lost(self) -> None:
@@ -106,7 +121,7 @@ class Unusual:
 
     def _end(self) -> None:
         if not self.is_answered:
-            self.is_answered, self._lent.is_lent = True, self.arriving
+            self.is_answered, self._lent.is_lent = True, self.is_arriving
             self._lent.flush()
             self._wire.answered()
 

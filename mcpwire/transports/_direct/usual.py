@@ -43,10 +43,7 @@ class Heads:
         method = _METHODS.get(head.method)
         if method is None or head.version != "1.1" or head.is_malformed:
             return None
-        if b"transfer-encoding" in headers or b"expect" in headers:
-            return None
-        # An offer of HTTP/2, such as Java's client makes, may be ignored.
-        if head.upgrades and headers.get(b"upgrade", b"").lower() != b"h2c":
+        if head.upgrades or b"transfer-encoding" in headers or b"expect" in headers:
             return None
         try:
             url = parse_url(head.url)
