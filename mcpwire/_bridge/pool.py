@@ -52,7 +52,7 @@ def _socket_of(source: Source) -> Hashable:
     """Names the TCP connection that brought a request. None if several clients may share it."""
     if any(name in source.headers for name in _PROXY_HEADERS):
         return None
-    # A port is used again, but uvicorn makes one tuple for each connection.
+    # A port is used again, but either driver makes one tuple for each connection.
     peer = _peer_of(source)
     return peer and (peer, id(peer))
 

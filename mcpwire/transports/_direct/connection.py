@@ -47,8 +47,9 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: Any) -> None:
         self.transport, self.out = transport, Gathering(transport)
-        self.server = transport.get_extra_info("sockname") or ("", 0)
-        self.client = transport.get_extra_info("peername")
+        self.server = (transport.get_extra_info("sockname") or ("", 0))[:2]
+        # One tuple for all of its requests, by which the bridge knows the connection.
+        self.client = (transport.get_extra_info("peername") or ())[:2] or None
         self.site.state.connections.add(self)
         open_files.check()
 

@@ -105,13 +105,13 @@ class Request(HttpRequest):
     @functools.cached_property
     def scope(self) -> Scope:  # type: ignore[override]
         """Made only for the few who ask, such as a handler that reads `ctx.request`."""
-        client, server, path = self._wire.client, self._wire.server, self._usual.path
+        path = self._usual.path
         scope = {
             "type": "http",
             "asgi": {"version": "3.0", "spec_version": "2.3"},
             "http_version": "1.1",
-            "server": server[:2],
-            "client": client and client[:2],
+            "server": self._wire.server,
+            "client": self._wire.client,
             "scheme": "http",
             "method": self.method,
             "root_path": "",
