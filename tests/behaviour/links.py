@@ -17,7 +17,7 @@ from tests.support import PATIENCE, ROOT, environment, serving, serving_directly
 TRANSPORTS = ["memory", "stdio", "websocket", "sse", "http"]
 NETWORK = TRANSPORTS[2:]
 # The same on `serve`'s own driver, in place of ASGI.
-DIRECT = ["direct_sse", "direct_http"]
+DIRECT = ["direct_websocket", "direct_sse", "direct_http"]
 STDIO = [sys.executable, "-m", "tests.behaviour.server"]
 POST = {"Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
 

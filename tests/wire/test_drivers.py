@@ -291,6 +291,12 @@ async def test_nothing_follows_a_request_that_gives_its_length_in_two_ways(both)
     assert status == 400 or body == b"first"
 
 
+async def test_websocket_messages_of_every_length_arrive_whole(both):
+    async with dial("websocket", both[0], SESSION) as wire:
+        for size in (*range(80), *range(65_440, 65_500)):
+            assert (await wire.call("echo", text="x" * size))["content"][0]["text"] == "x" * size
+
+
 async def test_a_task_factory_may_wrap_each_coroutine():
     """Sentry's does."""
 

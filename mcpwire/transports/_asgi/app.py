@@ -139,6 +139,8 @@ async def _converse(socket: Socket, request: AsgiRequest, send: Send) -> None:
 
     async def write(batch: list[bytes]) -> None:
         # Keep-alives are the ASGI server's pings.
+        if not batch or request.send_small(batch):
+            return
         try:
             # Each is let go as it is sent, since the ASGI server keeps a copy.
             batch.reverse()

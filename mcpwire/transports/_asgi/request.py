@@ -92,6 +92,11 @@ class AsgiRequest(HttpRequest):
         if hasattr(transport := self._of_server("transport"), "abort"):
             transport.abort()
 
+    def send_small(self, texts: list[bytes]) -> bool:
+        """Whether the server has taken these WebSocket messages at once, as only `serve` can."""
+        send = self._of_server("send_small")
+        return send is not None and bool(send(texts))
+
     async def drained(self) -> None:
         """uvicorn takes a WebSocket message of any size, and waits only before the next."""
         if isinstance(writable := self._of_server("writable"), asyncio.Event):

@@ -18,7 +18,7 @@ from mcpwire._runtime.handover import leave
 from mcpwire._runtime.port import Port
 from mcpwire._runtime.runtime import Runtimes
 from mcpwire._session.settings import Limits
-from mcpwire.transports._asgi import direct, websocket_bounds
+from mcpwire.transports._asgi import direct, websocket
 from mcpwire.transports._asgi.app import App, Started
 from mcpwire.transports._browser import CONSOLE
 
@@ -91,7 +91,7 @@ def _server(
         ws_per_message_deflate=False,
         ws_ping_interval=limits.keepalive_interval,
         ws_ping_timeout=limits.send_timeout,
-        **websocket_bounds.options(runtimes),
+        **websocket.options(runtimes),
     )
     return _Uvicorn(config)
 

@@ -1,7 +1,9 @@
-"""Limits on what uvicorn holds for a WebSocket before the app hears of it."""
+"""uvicorn's WebSocket protocol for `serve`, with limits on what it holds and a cheaper way out."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
+
+from websockets.protocol import State
 
 from mcpwire._protocol.codes import Refusal
 from mcpwire._runtime.runtime import Runtimes
@@ -18,6 +20,12 @@ else:
 
 TRY_AGAIN_LATER = 1013
 _MOST_UNREAD_PONGS = 1000
+_MOST_AT_ONCE = 0xFFFF
+
+
+def _text_header(length: int) -> bytes:
+    """Of a whole text frame, with a length of 7 or 16 bits."""
+    return b"\x81%c" % length if length < 126 else b"\x81\x7e" + length.to_bytes(2)
 
 
 class _BoundedWebSocket(_WebSocket):
@@ -58,6 +66,14 @@ class _BoundedWebSocket(_WebSocket):
         self.transport.write(b"".join(self.conn.data_to_send()))
         self.close_sent = True
         self.loop.call_later(LINGER_SECONDS, self.transport.close)
+
+    def send_small(self, texts: list[bytes]) -> bool:
+        """False if they must go one by one through ASGI, which costs an eighth of a quick call."""
+        is_open = self.conn.state is State.OPEN and not self.transport.is_closing()
+        if not (is_open and self.writable.is_set()) or sum(map(len, texts)) > _MOST_AT_ONCE:
+            return False
+        self.transport.write(b"".join([_text_header(len(text)) + text for text in texts]))
+        return True
 
     def handle_ping(self) -> None:
         self._unread_pongs = 0 if self.writable.is_set() else self._unread_pongs + 1
