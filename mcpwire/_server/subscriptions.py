@@ -191,4 +191,6 @@ async def listen(handlers: Handlers, pushes: bool, request: Request) -> Object:
         runtime.listens.pop(ending, None)
         runtime.rechecks.release(admission)
         admission.silence()
+        # Or the call and its admission would keep each other until a garbage collection.
+        channel.call.on_finish = None
     return _tag(feed)

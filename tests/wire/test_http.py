@@ -22,7 +22,7 @@ from tests.behaviour.wire import (
     tool,
     unique,
 )
-from tests.support import PATIENCE, serving
+from tests.support import PATIENCE, serving, serving_directly
 from tests.wire.requests import (
     ECHO,
     INITIALIZE,
@@ -321,9 +321,14 @@ def held(*, collect=True):
 @pytest.mark.parametrize(
     ("transport", "revision"), [("http", SESSION), ("http", STATELESS), ("websocket", SESSION)]
 )
-async def test_streams_and_cancelled_calls_are_freed_without_the_collector(transport, revision):
+@pytest.mark.parametrize(
+    "serve", [lambda it: serving(it.asgi()), serving_directly], ids=["asgi", "direct"]
+)
+async def test_streams_and_cancelled_calls_are_freed_without_the_collector(
+    serve, transport, revision
+):
     """An old session's garbage would wait for a full collection, which is rare."""
-    async with serving(subject.build(limits=Limits(session_idle_timeout=1)).asgi()) as address:
+    async with serve(subject.build(limits=Limits(session_idle_timeout=1))) as address:
         before = held()
         gc.disable()
         try:
