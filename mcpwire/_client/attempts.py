@@ -29,7 +29,8 @@ class Attempts:
         self._remote = remote
         self._retries = Retries(min(endpoint.retry_seconds, seconds or endpoint.retry_seconds))
         self._renewals = Renewals(endpoint.credentials)
-        self._has_learned = self._has_reconnected = self._was_forgotten = False
+        self._has_learned = self._has_reconnected = False
+        self._times_forgotten = 0
 
     async def go_on_after(self, error: Failure, link: Link | None = None, method: str = "") -> bool:
         remote = self._remote
@@ -45,8 +46,9 @@ class Attempts:
             return False
         if isinstance(error, Forgotten):
             # If a new session gets the same answer, that answer means something else.
-            was_forgotten, self._was_forgotten = self._was_forgotten, True
-            return not was_forgotten
+            # But a stream's session ends with its worker, and a deploy may stop the next one too.
+            self._times_forgotten += 1
+            return self._times_forgotten <= (3 if link is not None and link.is_socket else 1)
         is_stale = link is not None and link.lost.is_set() and is_transient(error)
         if is_stale and not self._has_reconnected:
             self._has_reconnected = True

@@ -409,3 +409,32 @@ async def test_the_system_watches_the_connection_of_a_call_that_has_no_stream():
         async with Client(f"http://{server.address}/mcp"):
             # Timer 02 is the one for keep-alive probes.
             await until(lambda: timers() == {"02"})
+
+
+async def test_a_call_on_sse_outlives_two_sessions_that_end_before_it():
+    server, refused = Server("a"), []
+    inner = server.asgi()
+
+    @server.tool
+    async def hello() -> str:
+        return "hi"
+
+    async def app(scope, receive, send):
+        if scope.get("method") != "POST":
+            return await inner(scope, receive, send)
+        event = await receive()
+        while event.get("more_body"):
+            more = await receive()
+            event = {**more, "body": event["body"] + more["body"]}
+        if b"tools/call" in event["body"] and len(refused) < 2:
+            refused.append(scope["query_string"])
+            scope = {**scope, "query_string": scope["query_string"] + b"gone"}
+
+        async def again():
+            return event
+
+        return await inner(scope, again, send)
+
+    async with serving(app) as address, Client(f"http://{address}/mcp/sse") as client:
+        assert (await client.call_tool("hello")).content[0].text == "hi"
+    assert len(set(refused)) == 2

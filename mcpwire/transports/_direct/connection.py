@@ -1,6 +1,7 @@
 """One client's socket: cuts its bytes into requests, one at a time, and bounds what is held."""
 
 import asyncio
+import functools
 from typing import Any
 
 from mcpwire._protocol import framing
@@ -21,6 +22,12 @@ from mcpwire.transports._http import Response, sending
 SWEEP_SECONDS, IDLE_SWEEPS = 10, 8
 # The most that is read before it is wanted, give or take one read.
 _AHEAD_BYTES = 64 * 1024
+
+
+@functools.lru_cache(maxsize=16)
+def _shared(address: tuple[Any, ...]) -> tuple[Any, ...]:
+    """One copy for all the connections that came in at it."""
+    return address
 
 
 class Connection(asyncio.Protocol):
@@ -47,7 +54,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: Any) -> None:
         self.transport, self.out = transport, Gathering(transport)
-        self.server = (transport.get_extra_info("sockname") or ("", 0))[:2]
+        self.server = _shared((transport.get_extra_info("sockname") or ("", 0))[:2])
         # One tuple for all of its requests, by which the bridge knows the connection.
         self.client = (transport.get_extra_info("peername") or ())[:2] or None
         self.site.state.connections.add(self)

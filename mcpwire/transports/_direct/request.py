@@ -99,6 +99,7 @@ class Request(HttpRequest):
         finally:
             if not self.is_answered:
                 self._wire.out.close()
+            self._on_hangup = ()
             while self.cleanups:
                 self.cleanups.pop()()
 
@@ -156,12 +157,8 @@ class Request(HttpRequest):
 
     def at_hangup(self, end: Callable[[], object]) -> None:
         self._on_hangup += (end,)
-        self.cleanups.append(self._stop_watching)
         if self._gone:
             end()
-
-    def _stop_watching(self) -> None:
-        self._on_hangup = ()
 
     def lost(self) -> None:
         self._gone = True

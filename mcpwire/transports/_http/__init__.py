@@ -8,7 +8,7 @@ import asyncio
 import functools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -33,6 +33,7 @@ Frames: TypeAlias = AsyncIterator[tuple[bytes]]
 JSON = b"application/json"
 KEEPALIVE = b": keep-alive\n\n"
 CLOSE = (b"connection", b"close")
+_EVENT = b"event: message\ndata: %b\n\n"
 _TICKS_IN_TIMEOUT = 10
 _LATE = -1
 
@@ -168,8 +169,8 @@ def own_status(error: MCPError, message: Object | None) -> tuple[int, HeaderList
     return error.status, () if could_run_twice else [*error.headers, (b"retry-after", b"1")]
 
 
-def events(batch: Iterable[bytes]) -> bytes:
-    return b"".join([b"event: message\ndata: %b\n\n" % data for data in batch])
+def events(batch: Sequence[bytes]) -> bytes:
+    return _EVENT % (b"\n\nevent: message\ndata: ".join(batch)) if batch else b""
 
 
 async def deliver(data: bytes, write: WriteEvents, request: HttpRequest, runtime: Runtime) -> bool:
