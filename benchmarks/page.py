@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks import targets
 from benchmarks.launch import SERVERS, TRANSPORTS, VARIANTS
 from benchmarks.workloads import EVENT_WORKLOADS, EVERYWHERE, NETWORK, PAIR, TASK_WORKLOADS
-from mcpwire._bench.results import Report, Result, number
+from mcpwire._bench.results import Report, Result
 
 Block = Callable[[Report], str]
 Column = tuple[str, str, str]  # heading, server, figure
@@ -126,7 +126,7 @@ def _misses(goals: list[targets.Target]) -> Block:
 def _headline(report: Report) -> str:
     """A sentence for the README."""
     parts = [
-        f"{number(estimate.value)} times as much {where}"
+        f"**{estimate.value:.{0 if estimate.value >= 10 else 1}f} times** as much {where}"
         for target, where in (
             (targets.STDIO, "for a call on stdio"),
             (targets.HTTP, "on stateless HTTP"),
@@ -137,7 +137,7 @@ def _headline(report: Report) -> str:
     ]
     if not parts:
         return NOT_MEASURED
-    return f"Beside mcpwire, the official Python SDK needs more server CPU: {', '.join(parts)}.\n"
+    return f"The official Python SDK takes more server CPU than mcpwire: {', '.join(parts)}.\n"
 
 
 def _run(report: Report) -> str:

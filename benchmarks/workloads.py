@@ -181,8 +181,9 @@ WORKLOADS = [
         fresh=True,
     ),
     Workload("among-subscribers", push.among(2000, subscribed=True), OURS, _SCALE, fresh=True),
-    Workload("client-mcpwire", clients.calling("mcpwire", 32), OURS, _FRAMINGS),
-    Workload("client-sdk", clients.calling("sdk", 32), OURS, ("stdio", "http", "sse")),
+    # A turn on HTTP has so few calls that one garbage collection shows.
+    Workload("client-mcpwire", clients.calling("mcpwire", 32), OURS, _FRAMINGS, repeats=7),
+    Workload("client-sdk", clients.calling("sdk", 32), OURS, ("stdio", "http", "sse"), repeats=7),
     _events("stream-1000", push.fan_out(1000, events.Ticks), _STREAMS),
     _events("filter-1", events.filtered(1), _STREAMS, OURS),
     _events("filter-1000", events.filtered(1000), _STREAMS),
