@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections import defaultdict
 
 from pydantic import BaseModel
 
@@ -9,6 +10,13 @@ from mcpwire import Context, RateLimitError, Server, ToolError
 
 server = Server("measured")
 calls = itertools.count(1)
+calls_by_way = defaultdict(lambda: itertools.count(1))
+
+
+def number_on_its_way(ctx):
+    """The transports take turns at one process, and each must see every fourth call fail."""
+    url = None if ctx.request is None else (ctx.request.url.scheme, ctx.request.url.path)
+    return next(calls_by_way[url, ctx.protocol_version])
 
 
 @server.event("note.edited", filters=["id"])
@@ -48,15 +56,15 @@ async def edit(id: int, ctx: Context, events: int = 1, fail_every: int = 0) -> s
 
 
 @server.tool
-async def flaky(message: str = "Try later.") -> str:
-    if (call := next(calls)) % 4 == 0:
+async def flaky(ctx: Context, message: str = "Try later.") -> str:
+    if (call := number_on_its_way(ctx)) % 4 == 0:
         raise ToolError(message.replace("CALL", str(call)))
     return "fine"
 
 
 @server.tool
-async def limited() -> str:
-    if next(calls) % 4 == 0:
+async def limited(ctx: Context) -> str:
+    if number_on_its_way(ctx) % 4 == 0:
         raise RateLimitError(1)
     return "fine"
 

@@ -18,7 +18,7 @@ def test_each_transport_counts_failures_and_times_only_successes(tool):
     for row in rows(SERVER, tool, status=1):
         [(reason, failed)] = row.failures.items()
         assert "Try " in reason and not row.error
-        assert failed == pytest.approx(row.attempts / 4, abs=1)
+        assert failed == row.attempts // 4
         assert 0 < sum(row.values("operations")) <= row.attempts - failed
 
 
