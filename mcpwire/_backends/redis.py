@@ -1,7 +1,9 @@
 """A runtime's connections to Redis or Valkey, and the names of what it keeps there."""
 
+import contextlib
 import math
 import time
+from collections.abc import Iterator
 from urllib.parse import quote
 
 from mcpwire._backends.bus import Op
@@ -60,6 +62,7 @@ class Database:
         self.answers = True
         # When Redis last came back, or was found to have lost its data.
         self.returned_at = -math.inf
+        self._returns_under_way = 0
         self._lines: dict[tuple[str, str], Line] = {}
         self._closed = False
         # It is opened together with the subscription, so that both lead to the same server.
@@ -82,7 +85,16 @@ class Database:
     @property
     def is_settling(self) -> bool:
         is_recent = time.monotonic() < self.returned_at + SETTLING_SECONDS
-        return is_recent or not self.subscription.is_open
+        return is_recent or self._returns_under_way > 0 or not self.subscription.is_open
+
+    @contextlib.contextmanager
+    def returning(self) -> Iterator[None]:
+        """Around the steps before a new `returned_at`, in which Redis may already look whole."""
+        self._returns_under_way += 1
+        try:
+            yield
+        finally:
+            self._returns_under_way -= 1
 
     async def aclose(self) -> None:
         self._closed = True

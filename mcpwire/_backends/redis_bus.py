@@ -214,7 +214,7 @@ class RedisBus(Bus):
                 self._tried.set()
             await asyncio.sleep(began + _RETRY_SECONDS - time.monotonic())
 
-    async def _listen(self, connection: Any, patience: Patience) -> None:
+    async def _subscribe(self, connection: Any) -> None:
         channels = [self._names.everyone, self._names.node(self.node)]
         markers = [parcels.marker(self._names, channel) for channel in channels]
         await connection.send_command("SUBSCRIBE", *channels, *markers)
@@ -226,6 +226,10 @@ class RedisBus(Bus):
             # A Redis that takes no writes still passes messages on. The watch tries again.
             if not fault.was_refused:
                 raise
+
+    async def _listen(self, connection: Any, patience: Patience) -> None:
+        with self._database.returning():
+            await self._subscribe(connection)
         self.is_up = self._database.answers = True
         if self._tried.is_set():
             self._resync()
@@ -263,7 +267,7 @@ class RedisBus(Bus):
     async def _found_data_lost(self) -> None:
         """With no connection lost, as after FLUSHALL."""
         if self.is_up:
-            with contextlib.suppress(MCPError):
+            with contextlib.suppress(MCPError), self._database.returning():
                 await self._agree_on_secret()
                 logger.warning("Redis has lost its data")
                 self._resync()

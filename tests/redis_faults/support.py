@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from mcpwire import Client, Context, MCPError, RateLimit, Server
 from tests.deployment.peers import HELLO, Peer, http, request, text
-from tests.support import PATIENCE, serving
+from tests.support import PATIENCE, serving, until
 
 _numbers = itertools.count()
 
@@ -152,6 +152,8 @@ class Switch:
         self.silent = set()
         # A connection that is about to carry these bytes is closed instead.
         self.cut_at = None
+        # These bytes wait for as long as they are named here, and `held` counts them.
+        self.hold_at, self.held = None, 0
         self.bytes_per_second = None
         self._relays = set()
 
@@ -175,6 +177,9 @@ class Switch:
                 while data := await source.read(65536):
                     if self.cut_at and self.cut_at in data:
                         return
+                    if self.hold_at and self.hold_at in data:
+                        self.held += 1
+                        await until(lambda: self.hold_at is None)
                     if self.bytes_per_second:
                         await asyncio.sleep(len(data) / self.bytes_per_second)
                     if port not in self.silent:

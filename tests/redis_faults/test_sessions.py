@@ -46,6 +46,24 @@ async def test_a_session_with_an_open_stream_gets_no_404_at_any_process(cluster,
             assert cluster.db.hexists(key, "topic:item://a")
 
 
+async def test_a_process_that_is_still_subscribing_waits_for_a_write_back(cluster):
+    async with (
+        Switch(cluster.port) as switch,
+        workers(switch.url) as (holder, asked),
+        Peer("http-session", holder.address) as peer,
+    ):
+        await peer.open_stream()
+        switch.hold_at = b"SUBSCRIBE"
+        cluster.db.delete(f"mcpwire:v1:shop:session:{peer.headers['Mcp-Session-Id']}")
+        cut(cluster)
+        await until(lambda: switch.held >= 2)
+        peer.address = asked.address
+        ping = await peer.send("ping")
+        await asyncio.sleep(0.3)
+        switch.hold_at = None
+        assert (await peer.reply(ping)).get("result") == {}
+
+
 async def test_an_evicted_record_of_a_session_with_a_stream_is_written_back(cluster):
     async with workers(cluster.url) as (a, b), Peer("http-session", a.address) as peer:
         await peer.open_stream()
