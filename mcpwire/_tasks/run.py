@@ -65,6 +65,11 @@ class Run(Session):
         self._lose()
         self._holding.close()
 
+    async def add_task(self, call: bytes, may_start: bool) -> bool:
+        """Whether it starts here. A read that overtook this would take the task for lost."""
+        async with self._writing:
+            return await self._board.store.add(self.task, call, may_start)
+
     async def perform(self, stored: bytes) -> None:
         if self.task.run is None:
             start = partial(states.started, self._name)

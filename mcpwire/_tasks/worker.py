@@ -107,7 +107,7 @@ class Worker:
         """Returns once it is stored. Unless it has `retries`, it never runs if this raises."""
         run, has_place, starts = Run(self.board, task), self._occupy(task), False
         try:
-            starts = await self.board.store.add(task, call, has_place)
+            starts = await run.add_task(call, has_place)
         except BaseException as error:
             run.release()
             if getattr(error, "code", None) != LIMIT_EXCEEDED:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import redis
 
+from mcpwire import Client, MCPError
 from tests.deployment.peers import Peer, text
 from tests.redis_faults.support import (
     Sale,
@@ -20,7 +21,7 @@ from tests.redis_faults.support import (
     share_everything,
     workers,
 )
-from tests.support import free_port, launched, need, until
+from tests.support import PATIENCE, free_port, launched, need, until
 
 pytestmark = pytest.mark.anyio
 
@@ -184,6 +185,28 @@ async def test_flushed_scripts_and_closed_connections_cost_no_request(cluster, c
             cluster.db.client_kill_filter(_type="normal", skipme=True)
             await asyncio.sleep(0)
         await share_everything(a, b)
+
+
+async def test_a_task_is_not_looked_for_before_it_is_stored(cluster):
+    """The script that stores it must be sent again, and a later read would overtake it."""
+    async with (
+        Switch(cluster.port) as switch,
+        workers(switch.url, 1) as [worker],
+        Client(f"http://{worker.address}/mcp") as client,
+    ):
+        await (earlier := await client.start_tool("job")).result()
+        cluster.db.script_flush()
+        switch.hold_at = (unknown := earlier.id[::-1]).encode()
+        blocker = asyncio.create_task(client.task(unknown).result())
+        await until(lambda: switch.held)
+        call = asyncio.create_task(client.call_tool("job"))
+        await until(lambda: worker.server.stats()["calls_in_flight"] == 2)
+        cluster.db.publish("mcpwire:v1:shop:db0:all", '{"op":"lost","from":"another"}')
+        await asyncio.sleep(0.1)
+        switch.hold_at = None
+        with pytest.raises(MCPError, match="not found"):
+            await blocker
+        assert (await asyncio.wait_for(call, PATIENCE)).content[0].text == "done"
 
 
 async def test_a_redis_that_is_loading_is_named_and_waited_for(cluster, caplog):
