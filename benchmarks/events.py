@@ -111,7 +111,9 @@ class Inbox:
             return orjson.dumps({"challenge": message["challenge"]})
         if message["data"]["text"] != TEXT:
             raise BenchError("Its text is wrong.")
-        self._owed.remove((path, message["data"]["number"]))
+        if (delivery := (path, message["data"]["number"])) not in self._owed:
+            raise BenchError("It came before. On a busy machine a POST times out and is repeated.")
+        self._owed.remove(delivery)
         self.latencies.append(time.perf_counter() - self._began)
         if not self._owed:
             self._complete.set()
@@ -148,7 +150,7 @@ class Receiver(asyncio.Protocol):
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserError as error:
-            self._inbox.fail(f"An unexpected webhook delivery: {error.__context__ or error!r}")
+            self._inbox.fail(f"An unexpected webhook delivery: {error.__context__ or error}")
 
     def on_message_begin(self) -> None:
         self._path, self._headers, self._body = b"", dict[bytes, bytes](), b""
