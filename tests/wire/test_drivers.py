@@ -7,6 +7,7 @@ import itertools
 import json
 import random
 import re
+import sys
 
 import httptools
 import pytest
@@ -17,7 +18,7 @@ from mcpwire.auth import AccessToken
 from tests.behaviour.links import POST, dial, mirrored
 from tests.behaviour.wire import SESSION
 from tests.limits.app import call
-from tests.support import PATIENCE, serving, serving_directly
+from tests.support import PATIENCE, serving, serving_directly, until
 
 pytestmark = pytest.mark.anyio
 
@@ -321,6 +322,21 @@ async def test_the_body_of_an_upgrade_is_never_taken_for_a_request(both):
     async with client_of(both[0]) as client:
         await client.send(head("POST /own", offer) + inner)
         assert len(await client.read(2)) == 1
+
+
+async def test_a_remembered_head_and_its_token_are_soon_forgotten(monkeypatch):
+    monkeypatch.setattr("mcpwire.transports._direct.connection.SWEEP_SECONDS", 0.5)
+    server, tokens = Server("a"), []
+
+    @server.tool
+    async def keep(text: str, ctx: Context) -> None:
+        tokens.append(dict(ctx.request.scope["headers"])[b"authorization"])
+
+    async with serving_directly(server) as address, client_of(address) as client:
+        await client.send(posted(call("keep", text=""), {"Authorization": "Bearer secret"}))
+        await client.read(1)
+        # The list's reference, and the argument's.
+        await until(lambda: sys.getrefcount(tokens[0]) == 2)
 
 
 async def test_no_request_sees_the_variables_of_the_one_before():
