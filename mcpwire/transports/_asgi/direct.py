@@ -32,10 +32,9 @@ def config(app: App, runtimes: Runtimes, path: str, **options: Any) -> uvicorn.C
         return app(scope, receive, unusual.watching(scope, send))
 
     def new_connection(**given: Any) -> asyncio.Protocol:
-        site.state, site.new_fallback = (
-            given["server_state"],
-            functools.partial(AutoHTTPProtocol, **given),
-        )
+        if site.state is None:
+            site.state = given["server_state"]
+            site.new_fallback = functools.partial(AutoHTTPProtocol, **given)
         return Connection(site)
 
     async def sweep() -> None:

@@ -169,7 +169,6 @@ class Connection(asyncio.Protocol):
         self._lent = lent = self._lent or Lent(self, self.site.new_fallback())
         self.request = request = Unusual(self, lent)
         self.has_passed_on = True
-        self.out.flush()
         self._took(end)
         request.start(head, headers, raw)
         if lent.is_upgraded:

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import operator
 
 _MOST_BYTES = 64 * 1024
 
@@ -43,11 +42,6 @@ class Gathering:
     def close(self) -> None:
         self.flush()
         self._transport.close()
-
-
-# The rest is the real socket's. `__getattr__` would slow down the class's own attributes too.
-for _name in set(dir(asyncio.Transport)) - set(dir(Gathering)):
-    setattr(Gathering, _name, property(operator.attrgetter(f"_transport.{_name}")))
 
 
 @functools.lru_cache(maxsize=1)

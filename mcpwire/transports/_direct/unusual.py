@@ -2,12 +2,12 @@
 
 import asyncio
 import contextvars
+import operator
 import re
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any, TypeAlias
 
 from mcpwire._runtime.port import MARK
-from mcpwire.transports._direct.gathering import Gathering
 from mcpwire.transports._direct.head import ChunkedBody, Head, body_length
 from mcpwire.transports._direct.site import Scope, Wire
 
@@ -18,21 +18,23 @@ _UPGRADE_LINE = re.compile(rb"(?i)\r\nupgrade:[^\r]*")
 _PASSED: "contextvars.ContextVar[Unusual | None]" = contextvars.ContextVar("passed", default=None)
 
 
-class Lent(Gathering):
+class Lent:
     """The socket as uvicorn's protocol has it: only while that has a request, or for good."""
 
-    __slots__ = ("_wire", "is_lent", "is_paused", "is_upgraded", "protocol")
+    __slots__ = ("_out", "_transport", "_wire", "is_lent", "is_paused", "is_upgraded", "protocol")
 
     def __init__(self, wire: Wire, protocol: asyncio.Protocol) -> None:
-        super().__init__(wire.transport)
+        self._transport, self._out = wire.transport, wire.out
         self._wire, self.protocol = wire, protocol
         self.is_lent = self.is_paused = self.is_upgraded = False
         protocol.connection_made(self)  # type: ignore[arg-type]
 
+    write = property(operator.attrgetter("_out.write"))
+
     def close(self) -> None:
         # Its idle timer knows nothing of the requests that came after its own.
         if self.is_lent:
-            super().close()
+            self._out.close()
 
     def pause_reading(self) -> None:
         self.is_paused = True
@@ -51,6 +53,11 @@ class Lent(Gathering):
         self._wire.upgrade(protocol)
         # A WebSocket may last for days, and needs nothing of what came before it.
         del self._wire
+
+
+# The rest is the real socket's. `__getattr__` would slow down the class's own attributes too.
+for _name in set(dir(asyncio.Transport)) - set(dir(Lent)):
+    setattr(Lent, _name, property(operator.attrgetter(f"_transport.{_name}")))
 
 
 class Unusual:
@@ -122,7 +129,8 @@ class Unusual:
     def _end(self) -> None:
         if not self.is_answered:
             self.is_answered, self._lent.is_lent = True, self.is_arriving
-            self._lent.flush()
+            # A route's background work comes next, and may hold the loop.
+            self._wire.out.flush()
             self._wire.answered()
 
 
