@@ -134,6 +134,14 @@ class Caller:
     def notify(self, method: str, params: Message) -> None:
         self.link.send(encode({"jsonrpc": "2.0", "method": method, "params": params}), b"")
 
+    def cancel(self, id: int) -> None:
+        """Its reply may still come, and goes where it would have."""
+        if isinstance(self.link, HttpLink):
+            self.link.hang_up_on(id)
+            if self.stateless:
+                return
+        self.notify("notifications/cancelled", {"requestId": id})
+
     def receive(self, data: bytes) -> None:
         try:
             message = from_json(data)  # lighter than the framing, which has a server's guards
@@ -181,8 +189,10 @@ class TolerantCaller(Caller):
     def survives(self, request: bytes, reason: str, status: int = 0, body: bytes = b"") -> bool:
         # Found again from the bytes, so that requests that succeed need no bookkeeping.
         sent = from_json(request.partition(b"\r\n\r\n")[2] or b"{}")
-        if "method" not in sent or sent.get("id") not in self.pending:
+        if "method" not in sent or "id" not in sent:
             return False
+        if sent["id"] not in self.pending:
+            return True
         try:
             error = from_json(body)["error"]
             code, detail = error["code"], error["message"]

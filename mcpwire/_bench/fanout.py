@@ -41,21 +41,28 @@ async def _agreement(opening: asyncio.Queue[Message]) -> Message:
 
 async def subscribe(caller: Caller, uris: list[str], on_update: Callable[[str], None]) -> None:
     """Subscribe as the caller's era does, and return once the server has agreed."""
-    id = None
+    id, is_agreed = None, False
     opening: asyncio.Queue[Message] = asyncio.Queue()
 
     def on_notice(notice: Message) -> None:
+        nonlocal is_agreed
         if (params := _params_for(id, notice)) is None:
             caller.unexpected(notice)
         elif notice["method"] == UPDATED:
             on_update(params.get("uri", ""))
         elif notice["method"] == ACKNOWLEDGED:
+            is_agreed = True
             opening.put_nowait(notice)
+
+    def on_end(reply: Message) -> None:
+        if is_agreed:
+            caller.fail(f"A subscription ended: {str(reply)[:300]}")
+        opening.put_nowait(reply)
 
     caller.on_notice = on_notice
     if caller.stateless:
         params = {"notifications": {"resourceSubscriptions": uris}}
-        id = caller.start(caller.template("subscriptions/listen", params), opening.put_nowait)
+        id = caller.start(caller.template("subscriptions/listen", params), on_end)
         await _agreement(opening)
         return
     for uri in uris:

@@ -23,6 +23,8 @@ class Connection(asyncio.Protocol):
         self._body: list[bytes] = []
         self._lines: Lines | None = None  # set while the response is an event stream
         self._event = b""
+        self._has_head = self._has_length = False
+        self.location = b""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -30,7 +32,11 @@ class Connection(asyncio.Protocol):
         self.transport.write(self.request)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self in self._link.busy:
+        if self not in self._link.busy:
+            return
+        if self._has_head and not self._has_length and exc is None:
+            self.on_message_complete()
+        else:
             self._link.dropped(self, "The server closed a connection in mid-request.")
 
     def data_received(self, data: bytes) -> None:
@@ -41,11 +47,18 @@ class Connection(asyncio.Protocol):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         name = name.lower()
-        if name == b"content-type" and value.startswith(b"text/event-stream"):
+        if name == b"content-type" and value.lower().startswith(b"text/event-stream"):
             self._lines = Lines()
             self._link.stream_opened(self)
+        elif name in (b"content-length", b"transfer-encoding"):
+            self._has_length = True
         elif name == b"mcp-session-id":
             self._link.session = b"Mcp-Session-Id: %b\r\n" % value
+        elif name == b"location":
+            self.location = value.partition(b"?")[0]  # a query can hold a secret
+
+    def on_headers_complete(self) -> None:
+        self._has_head = True
 
     def on_body(self, chunk: bytes) -> None:
         if self._lines is None:
@@ -65,6 +78,7 @@ class Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         status, body = self._parser.get_status_code(), b"".join(self._body)
         self._body, self._lines = [], None
+        self._has_head = self._has_length = False
         if not self._parser.should_keep_alive():
             self.transport.close()
         self._link.finished(self, status, body)
@@ -93,6 +107,11 @@ class HttpLink(Link):
             b"%b%b%b%bContent-Length: %d\r\n\r\n%b"
             % (self.post_head, self.version, self.session, headers, len(body), body)
         )
+
+    def hang_up_on(self, id: int) -> None:
+        for connection in [each for each in self.busy if b'"id":%d,' % id in each.request]:
+            self._release(connection)
+            reset(connection.transport)
 
     async def settle(self) -> None:
         """Wait until each request has its whole response, or has become the standing stream."""
@@ -185,11 +204,23 @@ class HttpLink(Link):
     def finished(self, connection: Connection, status: int, body: bytes) -> None:
         self._release(connection)
         self._idle.append(connection)
-        if status >= 300:
-            if not self.listener.survives(connection.request, f"HTTP {status}", status, body):
+        if status < 300:
+            self._accepted(connection.request, body if status == 200 else b"")
+        elif status == 404 and self.session:
+            self.fail("The server has ended the session (HTTP 404).")
+        else:
+            reason = f"HTTP {status}"
+            if status < 400:
+                reason += f", a redirect to {connection.location[:300].decode(errors='replace')}"
+            if not self.listener.survives(connection.request, reason, status, body):
                 self.listener.refused(status, body)
-        elif status == 200 and body:
+
+    def _accepted(self, request: bytes, body: bytes) -> None:
+        if body:
             self.listener.receive(body)
+        else:
+            # This fails only a request that is still waiting.
+            self.listener.survives(request, "The response ended before the reply.")
 
 
 class SseLink(HttpLink):
@@ -213,4 +244,9 @@ class SseLink(HttpLink):
     def finished(self, connection: Connection, status: int, body: bytes) -> None:
         if not self.post_head:
             self.fail(f"The URL does not answer with an event stream (HTTP {status}).")
-        super().finished(connection, status, body if status >= 300 else b"")
+        elif connection is self.stream:
+            self.fail("The server has ended the session's event stream.")
+        super().finished(connection, status, body)
+
+    def _accepted(self, request: bytes, body: bytes) -> None:
+        """The reply comes on the stream."""

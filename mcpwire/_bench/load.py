@@ -171,7 +171,10 @@ class _MixedRun(_Run):
     def _give_up(self) -> None:
         self.idle_seconds = perf_counter() - max(self._last_reply, self._refill_until)
         while self._shares:
-            self._shares.popitem()[1].result.count_failure(f"No reply in {REPLY_SECONDS} s.")
+            id, share = self._shares.popitem()
+            share.result.count_failure(f"No reply in {REPLY_SECONDS} s.")
+            # Or it would weigh on later turns.
+            self._caller.cancel(id)
 
 
 def _run(caller: Caller, work: Operation | Mix, refill_until: float = 0) -> _Run:

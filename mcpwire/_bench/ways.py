@@ -28,8 +28,8 @@ NAMES = (
 )
 # Some servers of the session era say nothing at all to a method that they do not know.
 PROBE_SECONDS, SECOND_PROBE_SECONDS = 5, 1
-# These say that the server is out of reach, closed to us or busy, whatever it speaks.
-_UNTELLING_STATUSES = (0, 401, 403, 429, 502, 503, 504)
+# These say that the server is out of reach, elsewhere, closed to us or busy, whatever it speaks.
+_UNTELLING_STATUSES = (0, 301, 302, 303, 307, 308, 401, 403, 429, 502, 503, 504)
 _NO_SESSIONS = (codes.METHOD_NOT_FOUND, codes.UNSUPPORTED_VERSION, codes.HEADER_MISMATCH)
 
 

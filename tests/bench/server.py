@@ -1,5 +1,6 @@
 """The server that the tests of `mcpwire bench` measure."""
 
+import asyncio
 import itertools
 import os
 from collections import defaultdict
@@ -9,6 +10,7 @@ from pydantic import BaseModel
 from mcpwire import Context, RateLimitError, Server, ToolError
 
 server = Server("measured")
+hung = asyncio.Lock()
 calls = itertools.count(1)
 calls_by_way = defaultdict(lambda: itertools.count(1))
 
@@ -66,6 +68,24 @@ async def flaky(ctx: Context, message: str = "Try later.") -> str:
 async def limited(ctx: Context) -> str:
     if number_on_its_way(ctx) % 4 == 0:
         raise RateLimitError(1)
+    return "fine"
+
+
+@server.tool
+async def poll(ctx: Context) -> str:
+    await ctx.close_sse_stream()
+    await asyncio.sleep(0.01)
+    return "fine"
+
+
+@server.tool
+async def hang_once(ctx: Context) -> str:
+    """Every later call fails for as long as the first is running."""
+    if hung.locked():
+        raise ToolError("The first call is still running.")
+    if number_on_its_way(ctx) == 1:
+        async with hung:
+            await asyncio.sleep(20)
     return "fine"
 
 

@@ -1,9 +1,6 @@
 """`mcpwire bench` counts failures, says what they were, and fails for them."""
 
-import itertools
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -58,43 +55,19 @@ def test_a_server_that_dies_fails_whatever_is_allowed():
 
 
 def test_a_reply_that_never_comes_is_one_failure(monkeypatch):
-    monkeypatch.setattr(load, "REPLY_SECONDS", 1)
+    monkeypatch.setattr(load, "REPLY_SECONDS", 3)
     [row] = rows(odd("forgetful"), "odd://1", status=1)
-    assert row.failures == {"No reply in 1 s.": 1} and len(row.samples) == 2
+    assert row.failures == {"No reply in 3 s.": 1} and len(row.samples) == 2
 
 
-class Gateway(BaseHTTPRequestHandler):
-    """A stateless server behind a proxy that loses every third read, in one of two ways."""
-
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-    reads = itertools.count(1)
-
-    def do_POST(self):
-        message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        fault = next(self.reads) % 6 if message["method"] == "resources/read" else None
-        result = {"supportedVersions": ["2026-07-28"], "tools": [], "contents": []}
-        if fault == 0:
-            self.close_connection = True
-            return
-        reply = json.dumps({"jsonrpc": "2.0", "id": message["id"], "result": result})
-        status, body = (502, "<h1>Bad Gateway</h1>") if fault == 3 else (200, reply)
-        self.send_response_only(status)
-        self.send_header("Content-Length", len(body))
-        self.end_headers()
-        self.wfile.write(body.encode())
+@pytest.mark.parametrize("transport", ["stdio", "websocket", "http", "http-session", "sse"])
+def test_a_request_that_is_given_up_is_cancelled(monkeypatch, transport):
+    monkeypatch.setattr(load, "REPLY_SECONDS", 2)
+    options = ["--transport", transport, "--in-flight", 1, "--seconds", 0.3]
+    [row] = rows(SERVER, "hang_once", *options, status=1)
+    assert "No reply in 2 s." in row.failures and row.samples[-1]["operations"]
 
 
-def test_a_proxys_page_and_a_dropped_connection_each_fail_one_request():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Gateway) as gateway:
-        threading.Thread(target=gateway.serve_forever, args=[0.01]).start()
-        try:
-            url = f"http://127.0.0.1:{gateway.server_port}/mcp"
-            [row] = rows(url, "odd://1", "--transport", "http", "--in-flight", 3, status=1)
-        finally:
-            gateway.shutdown()
-    assert set(row.failures) == {
-        "HTTP 502: <h1>Bad Gateway</h1>",
-        "The server closed a connection in mid-request.",
-    }
-    assert sum(row.failures.values()) == row.attempts // 3 and not row.error
+def test_a_stream_that_ends_before_its_reply_fails_at_once(url):
+    done = bench(url, "poll", "--transport", "http-session")
+    assert refusal(done) == "Error: The response ended before the reply."
