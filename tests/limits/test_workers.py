@@ -286,25 +286,36 @@ async def test_an_idle_worker_keeps_nothing_of_its_last_call():
         assert [each() for each in references] == [None] * 3
 
 
-async def test_a_call_fails_if_the_system_has_no_thread_for_it(monkeypatch):
-    server = Server("threads")
+NO_THREADS = """
+import asyncio, threading
+from unittest.mock import patch
+from mcpwire import Client, Server
 
-    def refuse(thread):
-        raise RuntimeError("can't start new thread")
+server = Server("threads")
 
-    @server.tool
-    def work() -> str:
-        return "done"
+@server.tool
+def work() -> str:
+    return "done"
 
-    async def on_a_loop_with_no_threads():
-        async with Client(server) as client, asyncio.timeout(PATIENCE):
-            with monkeypatch.context() as patch:
-                patch.setattr(threading.Thread, "start", refuse)
-                results = await asyncio.gather(*(client.call_tool("work") for _ in range(3)))
-            assert all(each.is_error for each in results)
-            assert await text(client, "work") == "done"
+async def main():
+    async with Client(server) as client:
+        refusal = RuntimeError("can't start new thread")
+        with patch.object(threading.Thread, "start", side_effect=refusal):
+            results = await asyncio.gather(*(client.call_tool("work") for _ in range(3)))
+        print([each.is_error for each in results])
+        print((await client.call_tool("work")).content[0].text)
 
-    await asyncio.to_thread(asyncio.run, on_a_loop_with_no_threads())
+asyncio.run(main())
+"""
+
+
+def test_a_call_fails_if_the_system_has_no_thread_for_it():
+    # In a process of its own, since anyio would lend a thread that an earlier test left idle.
+    command = [sys.executable, "-c", NO_THREADS]
+    options = {"capture_output": True, "text": True, "timeout": PATIENCE}
+    done = subprocess.run(command, cwd=ROOT, env=environment(), **options)
+    assert done.stdout.splitlines() == ["[True, True, True]", "done"], done.stderr
+    assert "can't start new thread" in done.stderr
 
 
 @pytest.mark.parametrize("idle_seconds", [0.0005, 0.5])
